@@ -26,6 +26,9 @@ def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     settings.load_profile("fuzzing" if config.getoption("fuzz_seconds") else "seeded")
+    # Servers import their scripted logit processor and the emulated GPU from here.
+    folders = [str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(folders)
     # All other tests are of the CPU platform, which a visible GPU would switch off.
     if config.getoption("markexpr") != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

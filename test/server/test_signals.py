@@ -14,6 +14,7 @@ from sglang_cohere.evals.process_group import process_group
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import serve
 from support.models import write_model
+from support.warm_launcher import COLD
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmark"
 COMMAND = Path(sys.executable).with_name("sglang-cohere")
@@ -56,7 +57,7 @@ def model(tmp_path):
 @slow
 @pytest.mark.parametrize("name", SIGNALS)
 def test_serving_server_leaves_no_process(model, name):
-    with serve(model) as server:
+    with serve(model, env=COLD) as server:
         assert_all_end(server.pid, name)
 
 

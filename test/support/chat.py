@@ -7,7 +7,6 @@ import http.server
 import json
 import threading
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import requests
@@ -124,16 +123,14 @@ class Chatting:
 
 
 @contextlib.contextmanager
-def chatting_with(folder, data, templates, *flags):
+def chatting_with(folder, data, templates, *flags, env=None):
     from transformers import AutoTokenizer
 
     config = {**SMALL, "vocab_size": 256000, "hidden_size": 32, "max_position_embeddings": 8192}
     config |= {"bos_token_id": 5, "eos_token_id": END_OF_TURN_ID}
     write_tokenizer(write_model(folder, config), data, templates)
     flags = ["--enable-custom-logit-processor", "--api-key", KEY, "--enable-metrics", *flags]
-    with serve(
-        folder, *flags, api_key=KEY, env={"PYTHONPATH": str(Path(__file__).parents[1])}
-    ) as server:
+    with serve(folder, *flags, api_key=KEY, env=env) as server:
         yield Chatting(server, AutoTokenizer.from_pretrained(folder))
 
 

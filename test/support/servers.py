@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from sglang_cohere.evals import server as server_module
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import Server, serve
 from sglang_cohere.spec import GLOBAL, SLIDING
+from support.emulated_gpu import emulating
 from support.exported import make_adapters
 from support.models import COMMAND_A_PLUS, SEVEN_LAYERS, without, write_model
+from support.warm_launcher import COLD, WarmLauncher
 
 CHUNK = 16
 
@@ -36,6 +40,15 @@ class Served:
 
     def reference_with(self, **changes):
         return Reference(self.path, **{**self.overrides, **changes})
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_starts():
+    environments = [os.environ, {**os.environ, **emulating()}]
+    launcher = WarmLauncher(server_module.process_group, environments)
+    with contextlib.closing(launcher), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(server_module, "process_group", launcher.process_group)
+        yield
 
 
 @contextlib.contextmanager
@@ -65,10 +78,10 @@ def tight(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain(tmp_path_factory):
-    """A bfloat16 checkpoint under the README's command, with no other flag."""
+    """A bfloat16 checkpoint under the README's command, with no other flag, started cold."""
     path = write_model(tmp_path_factory.mktemp("plain"), SMALL)
     (path / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    with serve(path, "--trust-remote-code") as server:
+    with serve(path, "--trust-remote-code", env=COLD) as server:
         yield Served(server, path, "bfloat16", {})
 
 

@@ -4,26 +4,20 @@ Triton kernels, SGLang's and ours, run in Triton's interpreter. The libraries th
 its tables to are replaced by `libraries.py`.
 """
 
+import os
 from pathlib import Path
 
-_ENTRY_POINTS = """\
-[sglang.srt.plugins]
-emulated_gpu = support.emulated_gpu.plugin:register
-[sglang.srt.platforms]
-emulated_gpu = support.emulated_gpu.plugin:choose_platform
-"""
+_HERE = Path(__file__).parent
 
 
-def emulating(folder, fault=""):
+def emulating(fault=""):
     """The environment for a launch. `fault` is a key of `plugin.FAULTS`."""
-    package = folder / "emulated_gpu-0.dist-info"
-    package.mkdir(parents=True, exist_ok=True)
-    (package / "METADATA").write_text("Name: emulated-gpu\nVersion: 0\n")
-    (package / "entry_points.txt").write_text(_ENTRY_POINTS)
+    # The first folder holds the entry points.
+    folders = [_HERE / "installed", _HERE.parents[1], *filter(None, [os.getenv("PYTHONPATH")])]
     return {
         "CUDA_VISIBLE_DEVICES": "",
         "EMULATED_FAULT": fault,
-        "PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}",
+        "PYTHONPATH": os.pathsep.join(map(str, folders)),
         "SGLANG_PLATFORM": "emulated_gpu",
         "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
         "SGLANG_SWA_EVICTION_INTERVAL": "4",
