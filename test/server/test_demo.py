@@ -18,6 +18,8 @@ def test_demo_without_mmlu_chats_and_says_what_is_a_stand_in(tmp_path):
     assert "This is a stand-in, not a Cohere model" in run.stdout
     assert "blue" in run.stdout.split("Model:")[1].lower()
     assert "not MMLU" in run.stdout
+    assert "too small to beat chance" in run.stdout
+    assert "sglang-cohere twin --lean" in run.stdout
 
 
 @pytest.mark.slow

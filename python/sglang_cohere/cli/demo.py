@@ -11,19 +11,22 @@ from sglang_cohere.evals.mmlu.files import DataError
 from sglang_cohere.evals.mmlu.prompts import Item, load_items, make_items, sample
 from sglang_cohere.evals.mmlu.scores import scores_by_category
 from sglang_cohere.evals.server import serve
-from sglang_cohere.evals.twin import DEFAULT_SOURCE, ensure_twin
+from sglang_cohere.evals.twin import DEFAULT_SOURCE, ensure_twin, source_of
 
 _CHAT_PROMPT = "In one sentence, why is the sky blue?"
 _MMLU_QUESTIONS, _MMLU_SUBJECTS = 20, 4
-_STAND_IN = (
-    f"This is a stand-in, not a Cohere model: {DEFAULT_SOURCE} rewritten as a Cohere2 "
-    "checkpoint. Its reply and its score are that small model's."
+_CHANCE = 25
+_BETTER_STAND_IN = (
+    "For a stand-in that scores well above chance (a 3.4 GB download, and 10 GB of disk), run:\n"
+    '  sglang-cohere demo "$(sglang-cohere twin --lean)" --quantization int4\n'
+    "On a GPU, leave out --quantization."
 )
 
 
 def run_demo(model: str | None, launch_flags: Sequence[str]) -> None:
-    if model is None:
-        print(_STAND_IN, flush=True)
+    source = source_of(model) if model else DEFAULT_SOURCE
+    if source:
+        print(_stand_in_notice(source), flush=True)
     path = model or str(ensure_twin())
     label, items = _questions()
     command = shlex.join(
@@ -36,8 +39,20 @@ def run_demo(model: str | None, launch_flags: Sequence[str]) -> None:
         print(f"\nUser: {_CHAT_PROMPT}\nModel: {_chat(server, path)}\n", flush=True)
         predictions = [prediction_of(reply) for reply in ask_all(server, items, parallel=16)]
     print(f"\n{label}: {str(scores_by_category(items, predictions)['overall']).strip()}")
-    if model is None:
-        print(f"{_STAND_IN} Chance is 25.")
+    if source:
+        print(f"{_stand_in_notice(source)} Chance is {_CHANCE}.")
+    if source == DEFAULT_SOURCE:
+        print(
+            "It is too small to beat chance on MMLU, so this score cannot tell a right server "
+            f"from a wrong one.\n{_BETTER_STAND_IN}"
+        )
+
+
+def _stand_in_notice(source: str) -> str:
+    return (
+        f"This is a stand-in, not a Cohere model: {source} rewritten as a Cohere2 "
+        "checkpoint. Its reply and its score are that model's."
+    )
 
 
 def _chat(client: Client, model: str) -> str:
