@@ -1,9 +1,11 @@
 import csv
+import http.server
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,7 +13,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from sglang_cohere import read_results
+from sglang_cohere.evals.client import RequestError
+from sglang_cohere.evals.mmlu.command import main
 from sglang_cohere.evals.server import serve
+from support.chat import KEY
 
 SCRIPT = Path(__file__).parents[2] / "benchmark" / "mmlu" / "bench_sglang.py"
 
@@ -104,12 +109,80 @@ def test_failed_request_is_an_error_and_leaves_no_score(plain, tmp_path):
 
 
 def test_check_fails_a_model_that_guesses(plain, tmp_path):
-    flags = ["-d", write_data(tmp_path / "data", tests=7021), "--limit", 1000, "--check"]
+    flags = ["-d", write_data(tmp_path / "data", tests=7021), "--limit", 100, "--check"]
     run = run_script(plain.server, tmp_path, *flags, "--model", "Command R7B")
     assert run.returncode == 1, run.stderr
     assert "FAIL" in run.stdout
     assert "66.1  (5-shot, one token" in run.stdout
     assert "65.2  (5-shot, chain of thought" in run.stdout
+
+
+def test_check_says_when_it_has_too_few_questions(plain, tmp_path):
+    flags = ["-d", write_data(tmp_path / "data", tests=7021), "--limit", 1, "--check"]
+    run = run_script(plain.server, tmp_path, *flags, "--model", "Command R7B")
+    assert run.returncode == 3, run.stderr
+    assert "TOO FEW QUESTIONS TO TELL" in run.stdout
+
+
+def test_key_and_openais_api_give_the_same_answers_as_sglangs(chatting, tmp_path):
+    data, answers = write_data(tmp_path / "data", tests=3), {}
+    run = run_script(chatting.server, tmp_path, "-d", data)
+    assert run.returncode == 2
+    assert "Pass its key with --api-key" in run.stderr
+    for backend in ("srt", "openai"):
+        flags = ["--api-key", KEY, "--backend", backend, "--raw-result-file", backend]
+        run = run_script(chatting.server, tmp_path, "-d", data, *flags)
+        assert run.returncode == 0, run.stderr
+        answers[backend] = read_results(tmp_path / backend)
+    assert answers["srt"] == answers["openai"]
+    assert [run["backend"] for run in read_results(tmp_path / "result.jsonl")] == ["srt", "openai"]
+
+
+@pytest.fixture
+def peer():
+    """The least that OpenAI's API asks: two models and no usage. The second always says B."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply("/v1/models", {"data": [{"id": "first"}, {"id": "second"}]})
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            is_asked_right = (body["model"], body["max_tokens"], body["temperature"]) == (
+                "second",
+                1,
+                0,
+            )
+            self.reply("/v1/completions", {"choices": [{"text": " B"}] * is_asked_right})
+
+        def reply(self, route, body):
+            self.send_response(200 if self.path == route else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("ending", ["", "/v1", "/v1/"])
+def test_other_server_is_scored_through_openais_api(peer, tmp_path, capsys, own_cache, ending):
+    flags = [
+        "-d",
+        str(write_data(tmp_path / "data")),
+        "--base-url",
+        peer + ending,
+        "--parallel",
+        "2",
+    ]
+    flags += ["--result-file", str(tmp_path / "result.jsonl")]
+    with pytest.raises(ValueError, match=r"lists first, second\. Choose one with --model"):
+        main(flags)
+    with pytest.raises(RequestError, match="gave no completion"):
+        main([*flags, "--model", "first"])
+    assert main([*flags, "--model", "second"]) == 0
+    assert "Average accuracy: 0.250" in capsys.readouterr().out
 
 
 def test_real_checkpoint_reaches_its_published_score(request, tmp_path):
@@ -124,5 +197,5 @@ def test_real_checkpoint_reaches_its_published_score(request, tmp_path):
         pytest.skip(f"{model} is not on this machine")
     data = request.getfixturevalue("mmlu_folder")
     with serve(model, "--trust-remote-code") as server:
-        run = run_script(server, tmp_path, "--data_dir", data, "--limit", 1000, "--check")
+        run = run_script(server, tmp_path, "--data_dir", data, "--check")
     assert run.returncode == 0, run.stdout + run.stderr

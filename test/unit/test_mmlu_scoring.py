@@ -8,7 +8,13 @@ from sglang_cohere.evals.mmlu.asking import prediction_of
 from sglang_cohere.evals.mmlu.command import main
 from sglang_cohere.evals.mmlu.files import Question
 from sglang_cohere.evals.mmlu.prompts import Item, load_items, make_items, sample
-from sglang_cohere.evals.mmlu.scores import Gate, Score, published_scores, scores_by_category
+from sglang_cohere.evals.mmlu.scores import (
+    Gate,
+    Score,
+    Verdict,
+    published_scores,
+    scores_by_category,
+)
 from sglang_cohere.evals.mmlu.subjects import CATEGORY_OF, TEST_QUESTIONS
 
 R7B = "CohereLabs/c4ai-command-r7b-12-2024"
@@ -92,20 +98,38 @@ def test_published_score_is_shown_only_for_its_model(model, scores):
 
 
 @pytest.mark.parametrize(
-    ("correct", "total", "passes"),
-    [(9072, 14042, True), (9071, 14042, False), (617, 1000, True), (616, 1000, False)],
+    ("correct", "total", "verdict"),
+    [
+        (9072, 14042, Verdict.PASS),
+        (9071, 14042, Verdict.FAIL),
+        (617, 1000, Verdict.FAIL),
+        (661, 1000, Verdict.TOO_FEW_QUESTIONS_TO_TELL),
+        (4627, 7000, Verdict.PASS),
+        (5, 20, Verdict.FAIL),
+        (1, 1, Verdict.TOO_FEW_QUESTIONS_TO_TELL),
+    ],
 )
-def test_gate_judges_a_full_run_by_its_score_and_a_sample_by_its_interval(correct, total, passes):
-    assert Gate.for_run(R7B, 5, TEST_QUESTIONS, total).judge(Score(correct, total))[0] == passes
+def test_gate_decides_only_when_the_interval_lies_on_one_side(correct, total, verdict):
+    assert Gate.for_run(R7B, 5, TEST_QUESTIONS).judge(Score(correct, total))[0] == verdict
+
+
+@pytest.mark.parametrize("asked", [200, 1000, 7000, 13000])
+@pytest.mark.parametrize(("right", "wrong_verdict"), [(9071, Verdict.PASS), (9072, Verdict.FAIL)])
+def test_sample_seldom_gives_the_opposite_of_a_full_runs_verdict(asked, right, wrong_verdict):
+    from scipy.stats import hypergeom
+
+    gate = Gate.for_run(R7B, 5, TEST_QUESTIONS)
+    wrong = [n for n in range(asked + 1) if gate.judge(Score(n, asked))[0] == wrong_verdict]
+    # One side of a 95% interval is 2.5%.
+    assert hypergeom(TEST_QUESTIONS, right, asked).pmf(wrong).sum() < 0.035
 
 
 @pytest.mark.parametrize(
     ("run", "message"),
     [
-        ((R7B, 5, TEST_QUESTIONS, 999), "--limit 1000 or more"),
-        ((R7B, 0, TEST_QUESTIONS, 1000), "--ntrain 5"),
-        ((R7B, 5, 5000, 5000), "all 14042 questions"),
-        (("c4ai-command-a-03-2025", 5, TEST_QUESTIONS, 1000), "published one-token score"),
+        ((R7B, 0, TEST_QUESTIONS), "--ntrain 5"),
+        ((R7B, 5, 5000), "all 14042 questions"),
+        (("c4ai-command-a-03-2025", 5, TEST_QUESTIONS), "published one-token score"),
     ],
 )
 def test_run_that_is_not_comparable_cannot_gate(run, message):

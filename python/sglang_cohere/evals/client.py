@@ -12,6 +12,10 @@ _REPLY_SECONDS = 3600
 class RequestError(RuntimeError):
     """The server gave no answer, which is not the same as a wrong one."""
 
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
@@ -56,5 +60,6 @@ class Client:
                 f"No answer from {url} ({type(error).__name__}). Is the server running?"
             ) from error
         if not response.ok:
-            raise RequestError(f"{url} answered {response.status_code}: {response.text[:500]}")
+            status = response.status_code
+            raise RequestError(f"{url} answered {status}: {response.text[:500]}", status)
         return response

@@ -9,6 +9,7 @@ from typing import Any
 
 from sglang_cohere.evals.client import Client
 from sglang_cohere.evals.mmlu.asking import ask_all, prediction_of
+from sglang_cohere.evals.mmlu.backends import BACKENDS, Backend, connect
 from sglang_cohere.evals.mmlu.download import SETTING, ensure_data
 from sglang_cohere.evals.mmlu.journal import Journal
 from sglang_cohere.evals.mmlu.prompts import USUAL_SHOTS, Item, load_items, sample
@@ -23,27 +24,28 @@ from sglang_cohere.results import stamped, write_result
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 1 when --check fails."""
+    """Returns 1 when --check fails, and 3 when it has too few questions to tell."""
     args = _parser().parse_args(argv)
+    url = _url(args)
     available = load_items(ensure_data(args.data_dir), args.ntrain, args.nsub)
     items = sample(available, args.limit or len(available), args.seed)
-    client = Client(f"{args.host if '://' in args.host else 'http://' + args.host}:{args.port}")
-    server = client.get("/server_info")
-    model = args.model or server["model_path"]
-    gate = Gate.for_run(model, args.ntrain, len(available), len(items)) if args.check else None
+    backend = connect(url, args.api_key, args.backend, args.model)
+    model = args.model or backend.settings["model_path"]
+    gate = Gate.for_run(model, args.ntrain, len(available)) if args.check else None
     summary_file = args.save_dir and args.save_dir / "summary.json"
     for path in filter(None, (args.result_file, args.raw_result_file, summary_file)):
         # A path that cannot be written should fail now, not after an hour.
         path.parent.mkdir(parents=True, exist_ok=True)
         path.open("a").close()
 
-    journal = Journal(server, items, args.restart)
-    replies, latency = _ask_the_rest(client, items, args.parallel, journal), journal.seconds
+    journal = Journal(backend.settings, items, args.restart)
+    replies = _ask_the_rest(backend.client, items, args.parallel, journal)
+    latency = journal.seconds
     scores = scores_by_category(items, [prediction_of(reply) for reply in replies])
 
     _print_report(model, items, replies, scores, latency)
     with args.result_file.open("a") as file:
-        file.write(_result_line(args, server, scores["overall"], latency))
+        file.write(_result_line(args, backend, scores["overall"], latency))
     if args.raw_result_file:
         args.raw_result_file.write_text("".join(map(_raw_line, items, replies)))
     if summary_file:
@@ -52,9 +54,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     journal.discard()
     if gate is None:
         return 0
-    passed, verdict = gate.judge(scores["overall"])
-    print(verdict)
-    return 0 if passed else 1
+    verdict, reason = gate.judge(scores["overall"])
+    print(f"{verdict.name.replace('_', ' ')}: {reason}")
+    return verdict.value
+
+
+def _url(args: argparse.Namespace) -> str:
+    if args.base_url and (args.host or args.port):
+        raise ValueError("--base-url names the server already. Drop --host and --port.")
+    url = args.base_url or f"{args.host or '127.0.0.1'}:{args.port or 30000}"
+    return url if "://" in url else f"http://{url}"
 
 
 def _ask_the_rest(client: Client, items: list[Item], parallel: int, journal: Journal) -> list[Any]:
@@ -70,27 +79,31 @@ def _print_report(
     model: str, items: list[Item], replies: list[Any], scores: dict[str, Score], latency: float
 ) -> None:
     shots = sorted({item.shots for item in items})
-    tokens, cached = (
-        sum(reply["meta_info"][key] for reply in replies)
-        for key in ("prompt_tokens", "cached_tokens")
-    )
     fewer = f" ({shots[0]} where the examples are long)" if len(shots) > 1 else ""
     print(f"MMLU on {model}: {len(items)} questions, {shots[-1]}-shot{fewer}, one greedy token")
     for name, score in scores.items():
         print(f"  {name:16}{score}")
     for known in published_scores(model):
         print(f"  {'published':16}{known.percent:5.1f}  ({known.method}; {known.source})")
-    print(f"Prompt tokens: {tokens}, of which {cached} came from the prefix cache")
+    if (tokens := _total(replies, "prompt_tokens")) is not None:
+        cached = _total(replies, "cached_tokens")
+        share = "" if cached is None else f", of which {cached} came from the prefix cache"
+        print(f"Prompt tokens: {tokens}{share}")
     print(f"Total latency: {latency:.3f}")
     print(f"Average accuracy: {scores['overall'].percent / 100:.3f}")
 
 
-def _result_line(args: argparse.Namespace, server: Any, overall: Score, latency: float) -> str:
-    ranks = server["tp_size"] * server["pp_size"] * server["dp_size"]
+def _total(replies: list[Any], key: str) -> int | None:
+    """None where the server does not count this."""
+    counts = [count for reply in replies if (count := reply["meta_info"][key]) is not None]
+    return sum(counts) if counts else None
+
+
+def _result_line(args: argparse.Namespace, backend: Backend, overall: Score, latency: float) -> str:
     record = {
         "task": "mmlu",
-        "backend": args.backend,
-        "num_gpus": 0 if server["device"] == "cpu" else ranks,
+        "backend": backend.name,
+        "num_gpus": backend.gpus,
         "latency": round(latency, 3),
         "accuracy": round(overall.percent / 100, 3),
         "num_requests": overall.total,
@@ -118,21 +131,23 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Score a running SGLang server on MMLU.")
+    parser = argparse.ArgumentParser(description="Score an SGLang or OpenAI-style server on MMLU.")
     add = parser.add_argument
     add("--ntrain", "-k", type=_at_least(0), default=USUAL_SHOTS, help="examples per prompt")
     add("--data_dir", "-d", type=Path, help=f"holds dev and test (default: ${SETTING}, or a cache)")
     add("--save_dir", "-s", type=Path, help="write the scores per category to summary.json here")
     add("--nsub", type=_at_least(1), default=60, help="score only the first subjects")
     add("--parallel", type=_at_least(1), default=64, help="requests in flight")
-    add("--host", default="127.0.0.1")
-    add("--port", type=int, default=30000)
-    add("--backend", choices=["srt"], default="srt")
+    add("--host", help="default: 127.0.0.1")
+    add("--port", type=int, help="default: 30000")
+    add("--base-url", help="the server's whole URL, as in http://127.0.0.1:8080/v1")
+    add("--api-key", help="sent as a bearer token")
+    add("--backend", choices=BACKENDS, help="default: srt for an SGLang server, else openai")
     add("--result-file", type=Path, default=Path("result.jsonl"), help="append one JSON line here")
     add("--raw-result-file", type=Path, help="write one JSON line per question here")
     add("--limit", type=_at_least(1), help="score a random sample of this many questions")
     add("--seed", type=int, default=0, help="chooses the sample")
     add("--restart", action="store_true", help="discard the answers of an interrupted run")
-    add("--model", help="the model's name, where the server's path does not show it")
-    add("--check", action="store_true", help=f"fail over {ALLOWED_DROP} below the published score")
+    add("--model", help="the model to score, or its name where the server's path hides it")
+    add("--check", action="store_true", help=f"allow {ALLOWED_DROP} below the published score")
     return parser

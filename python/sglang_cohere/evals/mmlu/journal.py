@@ -25,6 +25,7 @@ _SETTINGS = (
     "quantization",
     "revision",
     "tokenizer_path",
+    "url",
     "version",
     "weight_version",
 )

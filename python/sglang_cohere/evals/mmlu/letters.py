@@ -1,7 +1,7 @@
 """The logprobs of the four letters, from a server and from transformers."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from sglang_cohere.evals.client import Client
-from sglang_cohere.evals.mmlu.asking import ask_all
+from sglang_cohere.evals.mmlu.asking import ask_all, prediction_of
 from sglang_cohere.evals.mmlu.files import LETTERS
 from sglang_cohere.evals.mmlu.prompts import Item
 from sglang_cohere.evals.reference import Reference
@@ -33,12 +33,26 @@ def reference_letter_logprobs(
     reference: Reference, tokenizer: Tokenizer, items: Sequence[Item]
 ) -> Tensor:
     ids = letter_ids(tokenizer)
+    return torch.stack([row[ids] for row in _next_logprobs(reference, tokenizer, items)])
+
+
+def reference_predictions(
+    reference: Reference, tokenizer: Tokenizer, items: Sequence[Item]
+) -> list[str]:
+    """By the script's rule: one greedy token, of the whole vocabulary."""
+    tokens = (int(row.argmax()) for row in _next_logprobs(reference, tokenizer, items))
+    return [prediction_of({"text": tokenizer.decode([token])}) for token in tokens]
+
+
+def _next_logprobs(
+    reference: Reference, tokenizer: Tokenizer, items: Sequence[Item]
+) -> Iterable[Tensor]:
     subjects = itertools.groupby(items, key=lambda item: item.subject)
     logprobs = itertools.chain.from_iterable(
         reference.next_logprobs([tokenizer.encode(item.prompt).ids for item in group])
         for _, group in subjects
     )
-    return torch.stack([row[ids] for row in tqdm(logprobs, total=len(items), mininterval=1)])
+    return tqdm(logprobs, total=len(items), mininterval=1)
 
 
 def letter_ids(tokenizer: Tokenizer) -> list[int]:

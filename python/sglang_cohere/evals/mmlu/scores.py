@@ -1,5 +1,6 @@
 """Accuracy with its interval, and how it compares with the published figures."""
 
+import enum
 import math
 import re
 from collections.abc import Sequence
@@ -9,7 +10,6 @@ from sglang_cohere.evals.mmlu.prompts import USUAL_SHOTS, Item
 from sglang_cohere.evals.mmlu.subjects import CATEGORIES, CATEGORY_OF, TEST_QUESTIONS
 
 ALLOWED_DROP = 1.5
-LEAST_SAMPLE = 1000
 _Z_95 = 1.959964
 
 
@@ -25,7 +25,13 @@ class Score:
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval, in percent."""
-        share, spread = self.correct / self.total, _Z_95**2 / self.total
+        return self.interval_among(math.inf)
+
+    def interval_among(self, population: float) -> tuple[float, float]:
+        """The same for a sample of so many questions, which narrows as the sample nears all."""
+        unseen = 1 - (self.total - 1) / (population - 1)
+        share = self.correct / self.total
+        spread = _Z_95**2 * unseen / self.total
         half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
         low, high = ((share + spread / 2 + side) / (1 + spread) for side in (-half, half))
         return 100 * max(low, 0), 100 * min(high, 1)
@@ -72,13 +78,20 @@ def scores_by_category(items: Sequence[Item], predictions: Sequence[str]) -> dic
     return {name: Score(sum(right), len(right)) for name, right in marks.items() if right}
 
 
+class Verdict(enum.Enum):
+    """Each value is the script's exit status."""
+
+    PASS = 0
+    FAIL = 1
+    TOO_FEW_QUESTIONS_TO_TELL = 3
+
+
 @dataclass(frozen=True)
 class Gate:
     published: Published
-    is_sample: bool
 
     @classmethod
-    def for_run(cls, model: str, shots: int, available: int, asked: int) -> "Gate":
+    def for_run(cls, model: str, shots: int, available: int) -> "Gate":
         """Raises ValueError for a run that cannot be compared with a published score."""
         published = next((s for s in published_scores(model) if s.is_our_method), None)
         if published is None:
@@ -91,14 +104,18 @@ class Gate:
                 f"--check needs --ntrain {USUAL_SHOTS} and all {TEST_QUESTIONS} questions to draw "
                 f"from, but this run has {shots} shots and {available} questions."
             )
-        if asked < LEAST_SAMPLE:
-            raise ValueError(f"--check needs --limit {LEAST_SAMPLE} or more, not {asked}.")
-        return cls(published, is_sample=asked < available)
+        return cls(published)
 
-    def judge(self, score: Score) -> tuple[bool, str]:
+    def judge(self, score: Score) -> tuple[Verdict, str]:
+        """A sample decides only when its whole interval lies on one side of the mark."""
         least = self.published.percent - ALLOWED_DROP
-        judged = score.interval[1] if self.is_sample else score.percent
-        what = "the interval's upper end" if self.is_sample else "the score"
-        passed = judged >= least
-        verdict = "PASS" if passed else "FAIL"
-        return passed, f"{verdict}: {what} is {judged:.2f}, and must be at least {least:.1f}."
+        low, high = score.interval_among(TEST_QUESTIONS)
+        found = f"the score is {score.percent:.2f}"
+        if score.total < TEST_QUESTIONS:
+            found = f"the score on all questions lies between {low:.2f} and {high:.2f} (95%)"
+        reason = f"{found}, and must be at least {least:.1f}."
+        if low >= least:
+            return Verdict.PASS, reason
+        if high < least:
+            return Verdict.FAIL, reason
+        return Verdict.TOO_FEW_QUESTIONS_TO_TELL, f"{reason} Raise --limit, or drop it."
