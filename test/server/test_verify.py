@@ -7,8 +7,12 @@ from xml.etree import ElementTree
 import pytest
 
 from sglang_cohere.cli.main import run
+from sglang_cohere.evals.random_model import SMALL, write_byte_tokenizer
+from sglang_cohere.evals.server import serve
+from sglang_cohere.evals.twin import write_twin
+from sglang_cohere.spec.text import _every
 from support.emulated_gpu import emulating
-from support.models import GPU_SHAPED, WINDOW, write_model
+from support.models import GPU_SHAPED, WINDOW, without, write_config, write_llama, write_model
 
 slow = pytest.mark.slow
 
@@ -54,6 +58,31 @@ def test_server_whose_window_is_not_the_checkpoints_fails(plain, verify, tmp_pat
     assert f"Likely cause: the window {cause} in prefill" in text
 
 
+def test_config_that_our_parser_misreads_fails(verify, tmp_path, monkeypatch):
+    """The server gets the period that the parser here is made to find. The file has another."""
+    path = write_model(tmp_path / "model", {**SMALL, "sliding_window_pattern": 2})
+    with serve(path, "--dtype", "float32") as server:
+        write_config(path, {**without(SMALL, "sliding_window_pattern"), "layer_switch": 3})
+        monkeypatch.setattr("sglang_cohere.spec.text._every", lambda _, n: _every(2, n))
+        results, _ = verify("--url", server.url, "--skip", "retrieval", "smoke")
+    assert "decode past the window" in failed(results)
+
+
+def test_old_style_config_passes_with_no_help_from_our_parser(tight, verify, monkeypatch):
+    monkeypatch.delattr("sglang_cohere.spec.text.ModelSpec")
+    results, _ = verify("--url", tight.server.url, "--skip", "retrieval", "smoke")
+    assert set(results.values()) == {"passed"}
+
+
+def test_lean_twin_is_compared_with_its_source(verify, tmp_path):
+    write_byte_tokenizer(source := write_llama(tmp_path / "llama"), 300)
+    write_twin(source, tmp_path / "twin", lean=True)
+    flags = ["--dtype", "float32", "--skip", "retrieval", "smoke"]
+    results, text = verify("--model-path", tmp_path / "twin", *flags)
+    assert set(results.values()) == {"passed"}
+    assert "at most 0.001" in text
+
+
 def test_model_that_cannot_read_fails_retrieval_with_a_heat_map(plain, verify, tmp_path):
     results, text = verify("--url", plain.server.url, "--skip", "logprobs", "smoke")
     assert failed(results) == {"retrieval"}
@@ -81,7 +110,7 @@ def test_small_model_passes_with_the_users_flags_and_key(verify):
     [("no window in decode", "is ignored"), ("short window in decode", "is one key short")],
 )
 def test_backend_that_is_wrong_only_in_decode_is_named(verify, tmp_path, monkeypatch, fault, cause):
-    for name, value in emulating(tmp_path, fault).items():
+    for name, value in emulating(fault).items():
         monkeypatch.setenv(name, value)
     flags = ["--attention-backend", "triton", "--dtype", "float32", "--skip-server-warmup"]
     path = write_model(tmp_path / "model", GPU_SHAPED)

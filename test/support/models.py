@@ -2,6 +2,8 @@
 
 import json
 
+import torch
+
 from sglang_cohere.evals.checkpoint import write_checkpoint
 from sglang_cohere.evals.random_model import (
     COMMAND_R7B,
@@ -123,4 +125,17 @@ def write_model(folder, config, change=None):
 def write_config(folder, config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_llama(folder, tied=True):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "vocab_size": 300}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=tied))
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
     return folder

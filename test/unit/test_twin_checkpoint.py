@@ -2,23 +2,13 @@ import json
 
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
+from sglang_cohere import parse_spec, read_config
 from sglang_cohere.cache import new_folder
 from sglang_cohere.evals.reference import Reference
-from sglang_cohere.evals.twin import download_source, write_twin
+from sglang_cohere.evals.twin import download_source, source_of, write_twin
+from support.models import write_llama
 from support.parity import prompt
-
-
-def write_llama(folder, tied=True):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "vocab_size": 300}
-    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=tied))
-    for parameter in model.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return folder
 
 
 def test_twin_computes_its_source_in_transformers(tmp_path):
@@ -28,6 +18,15 @@ def test_twin_computes_its_source_in_transformers(tmp_path):
     assert type(twin.model).__name__ == "Cohere2ForCausalLM"
     expected = Reference(source).logprobs(prompt(50))
     torch.testing.assert_close(twin.logprobs(prompt(50)), expected, atol=1e-4, rtol=0)
+
+
+def test_lean_twin_keeps_its_sources_width_and_name_and_is_no_reference(tmp_path):
+    write_twin(write_llama(tmp_path / "llama"), tmp_path / "twin", lean=True, source_name="a/b")
+    spec = parse_spec(read_config(str(tmp_path / "twin")))
+    assert (spec.hidden_size, spec.heads, len(spec.layers)) == (48, 6, 4)
+    assert (source_of(tmp_path / "twin"), source_of(tmp_path / "llama")) == ("a/b", None)
+    with pytest.raises(ValueError, match="transformers ignores the rms_norm_eps"):
+        Reference(tmp_path / "twin")
 
 
 def test_sharing_a_start_between_prompts_does_not_change_the_reference(tmp_path):

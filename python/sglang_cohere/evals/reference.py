@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sglang_cohere.evals.reference_config import reference_config
+
 
 class Reference:
     def __init__(
@@ -23,9 +25,10 @@ class Reference:
         """`overrides` are config keys, meant as the server means them."""
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-        config = _config_of(model)
+        config = reference_config(model, overrides)
         text = config.get_text_config()
-        text.update({**overrides.pop("text_config", {}), **overrides})
+        if text.model_type in ("cohere", "cohere2") and getattr(text, "rms_norm_eps", None):
+            raise ValueError(f"transformers ignores the rms_norm_eps of a {text.model_type} model.")
         if text.model_type.startswith("cohere2"):
             # transformers counts a token's own key as part of the window.
             text.sliding_window += 1
@@ -87,21 +90,6 @@ def shared_start(prompts: Sequence[Sequence[int]]) -> list[int]:
     """The tokens that all prompts begin with. Each keeps at least one of its own."""
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
     return [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
-
-
-def _config_of(model: str | Path) -> Any:
-    """Importing SGLang registers another class for an MoE config, which transformers cannot run."""
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(model)
-    text = config.get_text_config()
-    if text.model_type != "cohere2_moe":
-        return config
-    own = transformers.Cohere2MoeConfig.from_dict(text.to_dict())
-    if text is config:
-        return own
-    config.text_config = own
-    return config
 
 
 def _sum_in_float32(layer: nn.Linear, x: Tensor) -> Tensor:

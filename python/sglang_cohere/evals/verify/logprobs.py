@@ -2,6 +2,7 @@
 
 import functools
 import math
+import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,9 +10,8 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.evals.reference import Reference
-from sglang_cohere.evals.verify.probes import Probe, Reading
+from sglang_cohere.evals.verify.probes import Phase, Probe, Reading
 from sglang_cohere.evals.verify.report import Check
-from sglang_cohere.spec import ModelSpec
 
 # The mean error before the window, by how the server computes.
 BOUNDS = {"float32": 1e-3, "16 bits": 0.1, "quantised": 0.45}
@@ -19,6 +19,7 @@ BOUNDS = {"float32": 1e-3, "16 bits": 0.1, "quantised": 0.45}
 _GROWTH, _FLOORS = 2.5, {"float32": 1e-3, "16 bits": 0.04, "quantised": 0.04}
 _EDGE_POSITIONS = 8
 _UNLIMITED = 10**9
+_PHASES_BY_REGION = ("prefill", "cached prefix", "decode")
 
 Row = tuple[str, str]
 Errors = dict[Row, Tensor]
@@ -32,12 +33,14 @@ class _Fault:
 
 
 def compare(
-    probes: Sequence[Probe], reference: Reference, spec: ModelSpec, precision: str
+    probes: Sequence[Probe], reference: Reference, window: int | None, precision: str
 ) -> list[Check]:
+    scale = getattr(reference.model.config.get_text_config(), "logit_scale", 1)
+
     @functools.cache
     def errors_with(fault: _Fault) -> Errors:
         with reference.with_window(fault.window):
-            return _errors(probes, reference, spec.window, fault.logit_factor)
+            return _errors(probes, reference, window, fault.logit_factor)
 
     errors = errors_with(_Fault("none"))
     first, *_ = rows = sorted(errors, key=_order)
@@ -51,10 +54,12 @@ def compare(
         if error <= bound:
             checks.append(Check(name, "passed", detail))
         else:
-            checks.append(Check(name, "failed", detail, _explain(row, error, spec, errors_with)))
+            checks.append(
+                Check(name, "failed", detail, _explain(row, error, window, scale, errors_with))
+            )
     if not any(phase == "cached prefix" for phase, _ in rows):
         checks.append(Check("cached prefix", "skipped", "the server's prefix cache had no hit"))
-    if spec.window and not any(region == "past the window" for _, region in rows):
+    if window and not any(region == "past the window" for _, region in rows):
         checks.append(Check("past the window", "skipped", "the server's context ends before it"))
     return _with_one_cause_a_phase(checks)
 
@@ -87,7 +92,7 @@ def _thinned(readings: list[Reading], window: int | None) -> list[Reading]:
 
 
 def _region(reading: Reading, window: int | None) -> str:
-    if window is None or reading.phase == "image":
+    if window is None or reading.phase not in _PHASES_BY_REGION:
         return ""
     # The token at position W is the last that sees all before it.
     if reading.position < window:
@@ -97,25 +102,29 @@ def _region(reading: Reading, window: int | None) -> str:
 
 def _order(row: Row) -> tuple[int, int]:
     regions = ("", "before the window", "at the window", "past the window")
-    return ("prefill", "cached prefix", "decode", "image").index(row[0]), regions.index(row[1])
+    return typing.get_args(Phase).index(row[0]), regions.index(row[1])
 
 
 def _explain(
-    row: Row, error: float, spec: ModelSpec, errors_with: Callable[[_Fault], Errors]
+    row: Row,
+    error: float,
+    window: int | None,
+    logit_scale: float,
+    errors_with: Callable[[_Fault], Errors],
 ) -> str | None:
     """The fault under which transformers comes nearest to the server, if it comes much nearer."""
     phase, region = row
     if not math.isfinite(error):
         return "logprobs are not finite; with float16, use --dtype bfloat16"
-    faults = [_Fault("logit_scale is not applied", logit_factor=1 / spec.logit_scale)]
+    faults = [_Fault("logit_scale is not applied", logit_factor=1 / logit_scale)]
     unknown = f"{phase} is wrong from the start; check the checkpoint, and try another backend"
     if phase == "image":
         unknown = "the image's tiles or their embeddings differ; check the processor's files"
-    elif spec.window and region != "before the window":
+    elif window and region != "before the window":
         faults += [
             _Fault("the window is ignored in {}", _UNLIMITED),
-            _Fault("the window is one key short in {}", spec.window - 1),
-            _Fault("the window is one key too long in {}", spec.window + 1),
+            _Fault("the window is one key short in {}", window - 1),
+            _Fault("the window is one key too long in {}", window + 1),
         ]
         unknown = f"{phase} reads wrong keys past the window; try another attention backend"
     best = min(faults, key=lambda fault: errors_with(fault)[row].mean().item())

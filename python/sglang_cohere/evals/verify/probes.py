@@ -1,5 +1,6 @@
 """Asks a server for logprobs before, at and past its sliding window."""
 
+import dataclasses
 import random
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from sglang_cohere.evals.verify.target import Target
 
-Phase = Literal["prefill", "decode", "cached prefix", "image"]
+Phase = Literal["prefill", "cached prefix", "decode", "mixed batch", "reused slots", "image"]
 _TOP_TOKENS, _STEPS = 5, 16
 # A cached prefix ends on a page of any backend.
 _PAGE = 64
@@ -45,14 +46,43 @@ def take_probes(target: Target, window: int | None, repeats: int) -> list[Probe]
     return [probe for probe in probes if probe.readings]
 
 
+def take_crowded_probes(target: Target, window: int) -> list[Probe]:
+    """For a server with small chunks and a small pool: a mixed batch, then slots that were used."""
+    generator = random.Random(1)
+    # The long prompt's later chunks run beside the short ones' steps.
+    batch = [target.filler(n, generator, first=False) for n in (window, 2 * window, 2 * _PAGE)]
+    probes = _ask_as("mixed batch", target, batch)
+    for _ in range(target.settings["max_total_num_tokens"] // (2 * _PAGE)):
+        target.client.generate(target.filler(2 * _PAGE, generator, first=False), 1)
+    return probes + _ask_as("reused slots", target, [target.filler(2 * window, generator)])
+
+
+def _ask_as(phase: Phase, target: Target, prompts: list[list[int]]) -> list[Probe]:
+    replies = _generate(target, prompts, None, _STEPS // 2)
+    probes = (_read(ids, reply, None) for ids, reply in zip(prompts, replies, strict=True))
+    return [
+        Probe(probe.tokens, [dataclasses.replace(one, phase=phase) for one in probe.readings])
+        for probe in probes
+    ]
+
+
 def _ask(target: Target, prompt: list[int], first: int | None, steps: int) -> Probe:
-    info = target.client.generate(
+    return _read(prompt, _generate(target, prompt, first, steps), first)
+
+
+def _generate(target: Target, prompt: Any, first: int | None, steps: int) -> Any:
+    return target.client.generate(
         prompt,
         steps,
         return_logprob=True,
         top_logprobs_num=_TOP_TOKENS,
         logprob_start_len=-1 if first is None else first,
-    )["meta_info"]
+        **target.fields,
+    )
+
+
+def _read(prompt: list[int], reply: Any, first: int | None) -> Probe:
+    info = reply["meta_info"]
     tokens = prompt + [token for _, token, _ in info["output_token_logprobs"]]
     rows: list[Any] = [row for row in info.get("input_top_logprobs") or [] if row]
     rows += info["output_top_logprobs"]

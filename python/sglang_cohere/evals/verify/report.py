@@ -13,10 +13,15 @@ _CELL, _MARGIN = 56, 72
 @dataclass(frozen=True)
 class Check:
     name: str
-    result: Literal["passed", "failed", "skipped"]
+    result: Literal["passed", "failed", "skipped", "missed"]
+    """Only a target for speed or memory is ever missed."""
     detail: str = ""
     cause: str | None = None
     """The likely one, of a failure."""
+
+    @classmethod
+    def that(cls, name: str, holds: object, detail: str = "") -> "Check":
+        return cls(name, "passed" if holds else "failed", detail)
 
 
 @dataclass(frozen=True)

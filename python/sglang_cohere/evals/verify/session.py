@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import math
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -14,7 +13,9 @@ import torch
 
 from sglang_cohere.evals.client import Client, RequestError
 from sglang_cohere.evals.reference import Reference
+from sglang_cohere.evals.reference_config import reference_config, window_of
 from sglang_cohere.evals.server import StartError, serve
+from sglang_cohere.evals.twin import source_of
 from sglang_cohere.evals.verify.image_probes import take_image_probes
 from sglang_cohere.evals.verify.logprobs import compare
 from sglang_cohere.evals.verify.probes import Probe, take_probes
@@ -23,9 +24,7 @@ from sglang_cohere.evals.verify.retrieval import judge, retrieve
 from sglang_cohere.evals.verify.small_model import write_small_model
 from sglang_cohere.evals.verify.smoke import smoke_checks
 from sglang_cohere.evals.verify.target import Target
-from sglang_cohere.spec import ModelSpec, parse_spec, with_overrides
 from sglang_cohere.weights.config_file import read_config
-from sglang_cohere.weights.names import checkpoint_shapes
 
 # A short window has few positions at its edge, and is cheap to probe again.
 _SHORT_WINDOW, _SHORT_WINDOW_REPEATS = 64, 4
@@ -38,10 +37,10 @@ def verify(args: argparse.Namespace, launch_flags: Sequence[str]) -> Report:
             with _server(args, launch_flags, Path(scratch)) as client:
                 target = Target(client)
                 report.server = target.describe()
-                checkpoint = args.reference or target.settings["model_path"]
-                spec = parse_spec(with_overrides(read_config(checkpoint), target.overrides))
-                probes = _ask(args, target, spec, report)
-                if probes and spec.vision:
+                checkpoint = args.reference or _usual_reference(target.settings["model_path"])
+                config = reference_config(checkpoint, target.overrides)
+                probes = _ask(args, target, window_of(config), report)
+                if probes and config.get_text_config() is not config:
                     probes += take_image_probes(target, checkpoint)
         except StartError as error:
             return Report(checks=[Check("start", "failed", str(error))])
@@ -49,7 +48,7 @@ def verify(args: argparse.Namespace, launch_flags: Sequence[str]) -> Report:
             report.checks.append(Check("requests", "failed", str(error)))
         # A server of our own has stopped by now, so transformers can have its memory.
         if probes:
-            report.checks += _compare(probes, checkpoint, spec, target, args.reference_device)
+            report.checks += _compare(probes, checkpoint, config, target, args.reference_device)
     return report
 
 
@@ -67,7 +66,15 @@ def _server(
     return serve(model, *flags, start_seconds=None, api_key=args.api_key)
 
 
-def _ask(args: argparse.Namespace, target: Target, spec: ModelSpec, report: Report) -> list[Probe]:
+def _usual_reference(model: str) -> str:
+    """transformers cannot run a lean twin, which computes what its source does."""
+    source = source_of(model)
+    return source if source and read_config(model).get("rms_norm_eps") else model
+
+
+def _ask(
+    args: argparse.Namespace, target: Target, window: int | None, report: Report
+) -> list[Probe]:
     if "smoke" not in args.skip:
         _say("Trying the routes")
         report.checks += smoke_checks(target)
@@ -75,33 +82,35 @@ def _ask(args: argparse.Namespace, target: Target, spec: ModelSpec, report: Repo
         report.checks.append(Check("retrieval", "skipped", "a random model cannot read"))
     elif "retrieval" not in args.skip:
         report.retrievals = retrieve(target, args.max_length)
-        report.checks.append(judge(report.retrievals, spec.window))
+        report.checks.append(judge(report.retrievals, window))
     if "logprobs" in args.skip:
         return []
     _say("Asking for logprobs")
-    is_short = spec.window and spec.window < _SHORT_WINDOW
-    return take_probes(target, spec.window, _SHORT_WINDOW_REPEATS if is_short else 1)
+    is_short = window and window < _SHORT_WINDOW
+    return take_probes(target, window, _SHORT_WINDOW_REPEATS if is_short else 1)
 
 
 def _compare(
-    probes: list[Probe], checkpoint: str, spec: ModelSpec, target: Target, device: str
+    probes: list[Probe], checkpoint: str, config: Any, target: Target, device: str
 ) -> list[Check]:
     _say(f"Running transformers on {checkpoint}")
     try:
-        dtype = _reference_dtype(spec, device)
-        overrides = {**target.overrides, **spec.config_fields()}
-        reference = Reference(checkpoint, dtype, device, **overrides)
+        dtype = _reference_dtype(config, device)
+        reference = Reference(checkpoint, dtype, device, **target.overrides)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         cause = "transformers cannot run this here; use --reference, --reference-device or --skip"
         return [Check("logprobs", "failed", str(error), cause)]
     served = read_config(checkpoint)
     with contextlib.suppress(OSError, ValueError):  # A server's path may be on another machine.
         served = read_config(target.settings["model_path"])
-    return compare(probes, reference, spec, _precision(target.settings, served, dtype))
+    return compare(probes, reference, window_of(config), _precision(target.settings, served, dtype))
 
 
-def _reference_dtype(spec: ModelSpec, device: str) -> torch.dtype:
-    weights = sum(map(math.prod, checkpoint_shapes(spec).values()))
+def _reference_dtype(config: Any, device: str) -> torch.dtype:
+    from transformers import AutoModel
+
+    with torch.device("meta"):
+        weights = AutoModel.from_config(config).num_parameters()
     free = psutil.virtual_memory().available
     if device != "cpu":
         free = torch.cuda.mem_get_info()[0] * (torch.cuda.device_count() if device == "auto" else 1)
