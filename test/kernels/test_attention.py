@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -124,3 +126,12 @@ def test_key_too_large_for_float16_points_to_bfloat16(library):
     case.new[0, 1, 2] = 7e4
     with pytest.raises(OverflowError, match="--dtype bfloat16"):
         case.run(library)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_invariant_query_has_the_same_bits_alone_as_in_its_prompt(library, window, dtype):
+    case = Case([(0, 230)], 2, 3, 24, window, dtype)
+    batch = dataclasses.replace(case.batch, invariant=True)
+    whole = case.run(library, batch)
+    assert torch.equal(case.run(library, batch.with_queries([1]), case.queries[-1:]), whole[-1:])

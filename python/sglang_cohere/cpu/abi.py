@@ -104,6 +104,7 @@ class Attention(Structure):
         ("key_scale", c_double),
         ("value_scale", c_double),
         ("both_ways", c_int64),
+        ("invariant", c_int64),
     )
 
 

@@ -27,6 +27,8 @@ class PagedBatch:
     """The position of a request's first key."""
     window: int | None
     both_ways: bool = False
+    invariant: bool = False
+    """Whether each result must have the same bits in any batch, which slows short runs."""
 
     def with_queries(self, queries: list[int]) -> "PagedBatch":
         return dataclasses.replace(self, queries=queries)
@@ -82,6 +84,7 @@ def attend(
         scale,
         *cache_scales,
         batch.both_ways,
+        batch.invariant,
     )
     library.call("sc_attend", attention)
 

@@ -51,8 +51,10 @@ Status attend(const Attention& attention, int threads) {
   DecodeAttention<Cache> decode(batch);
   PrefillAttention<Cache> prefill(batch);
   for (const Request* request = begin; request < end; ++request) {
-    // With fewer rows, most lanes of the prefill kernel's tile would idle.
-    if (request->queries == 1 || request->queries * batch.group < kPanelWidth) {
+    // With fewer rows, most lanes of the prefill kernel's tile would idle. But only that kernel
+    // rounds in the same way whatever the batch.
+    const bool is_short = request->queries == 1 || request->queries * batch.group < kPanelWidth;
+    if (is_short && !batch.invariant) {
       decode.add(*request);
     } else {
       prefill.add(*request);
