@@ -13,6 +13,7 @@ from sglang_cohere.gpu import reference, self_check
 from sglang_cohere.gpu.heads import prepare_heads
 from sglang_cohere.gpu.join import join_swiglu
 from sglang_cohere.gpu.norm import add_norm
+from sglang_cohere.gpu.routing import route_by_sigmoid
 from sglang_cohere.spec import NormSpec, parse_spec
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -75,6 +76,23 @@ def test_swiglu_is_joined_to_attention(dtype, count, attended, mlp):
     found = join_swiglu(*halves)
     assert_close(found, reference.join_swiglu(*halves))
     assert torch.equal(found[:, :attended], halves[0])
+
+
+@few
+@given(dtypes, tokens, st.sampled_from([(2, 2), (6, 3), (128, 8), (160, 6)]), st.booleans())
+def test_routing_matches_and_breaks_ties_by_number(dtype, count, experts, ties):
+    logits = draw(dtype, count, experts[0], scale=3)
+    logits = logits.round() if ties else logits
+    weights, chosen = route_by_sigmoid(logits, experts[1])
+    expected = reference.route_by_sigmoid(logits, experts[1])
+    assert_close(weights, expected[0])
+    assert torch.equal(chosen, expected[1])
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
+def test_routing_of_a_padding_row_names_experts_that_exist_and_differ(value):
+    _, chosen = route_by_sigmoid(torch.full((1, 6), value, device=DEVICE), 3)
+    assert chosen.tolist() == [[0, 1, 2]]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

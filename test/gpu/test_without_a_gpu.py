@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from sglang_cohere.gpu import heads, join, norm
+from sglang_cohere.gpu import heads, join, norm, routing
 from sglang_cohere.spec import NormSpec
 
 TARGETS = {
@@ -28,7 +28,7 @@ def test_kernels_match_their_references_in_the_interpreter():
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert "6 passed" in result.stdout, result.stdout
+    assert "10 passed" in result.stdout, result.stdout
     assert result.returncode == 0
 
 
@@ -57,6 +57,7 @@ def test_each_kernel_compiles_at_command_as_shapes(name, monkeypatch, tmp_path):
         (norm, "add_norm_kernel"),
         (heads, "heads_kernel"),
         (join, "join_kernel"),
+        (routing, "route_kernel"),
     ):
         monkeypatch.setattr(module, kernel, Compiler(getattr(module, kernel), target, binaries))
     x, k, mlp = (torch.empty(2, width, dtype=torch.bfloat16) for width in (12288, 1024, 73728))
@@ -66,4 +67,5 @@ def test_each_kernel_compiles_at_command_as_shapes(name, monkeypatch, tmp_path):
     for weights, angles in ((None, table), ((x, k), table), ((x, k), None)):
         heads.prepare_heads(x, k, 128, weights, spec, angles, positions)
     join.join_swiglu(x, mlp)
-    assert [binary[kind][:4] for binary in binaries] == [b"\x7fELF"] * 6
+    routing.route_by_sigmoid(k[:, :128], 8)
+    assert [binary[kind][:4] for binary in binaries] == [b"\x7fELF"] * 7

@@ -39,6 +39,11 @@ def join_swiglu(attended: Tensor, gate_up: Tensor) -> Tensor:
     return torch.cat([attended, (functional.silu(gate) * up).to(gate_up.dtype)], dim=1)
 
 
+def route_by_sigmoid(logits: Tensor, active: int) -> tuple[Tensor, Tensor]:
+    scores, chosen = logits.float().sort(descending=True, stable=True)
+    return scores[:, :active].sigmoid(), chosen[:, :active].to(torch.int32)
+
+
 def _normalise(x: Tensor, spec: NormSpec) -> Tensor:
     normalise = functional.layer_norm if spec.subtract_mean else functional.rms_norm
     return normalise(x.float(), x.shape[-1:], eps=spec.eps)

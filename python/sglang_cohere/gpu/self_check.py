@@ -10,6 +10,7 @@ from sglang_cohere.gpu import reference
 from sglang_cohere.gpu.heads import prepare_heads
 from sglang_cohere.gpu.join import join_swiglu
 from sglang_cohere.gpu.norm import add_norm
+from sglang_cohere.gpu.routing import route_by_sigmoid
 from sglang_cohere.spec import ModelSpec
 
 _TOKENS = 3
@@ -68,3 +69,11 @@ def _results(
     yield "the rotary embedding", prepared(prepare_heads), prepared(reference.prepare_heads)
     halves = draw(_TOKENS, widths[0]), projected[:, -widths[-1] :]
     yield "SwiGLU", join_swiglu(*halves), reference.join_swiglu(*halves)
+
+    if spec.experts:
+        routing = draw(_TOKENS, spec.experts.count), spec.experts.active
+        shares, chosen = zip(
+            route_by_sigmoid(*routing), reference.route_by_sigmoid(*routing), strict=True
+        )
+        yield "the experts' weights", shares[0], shares[1]
+        yield "the choice of experts", (chosen[0] == chosen[1]).float(), torch.ones_like(shares[0])
