@@ -9,8 +9,12 @@ if TYPE_CHECKING:
 
 
 def register() -> None:
+    from sglang.srt import platforms
+
     from sglang_cohere.host import hooks, quantization
 
+    # Our CPU platform has hooks too, and SGLang applies only those that it knows by now.
+    _ = platforms.current_platform
     quantization.offer_methods()
     hooks.attach(*hooks_for_every_launch())
 
@@ -22,6 +26,7 @@ def hooks_for_every_launch() -> list["Hook"]:
         config,
         pool,
         quantization,
+        rank_weights,
         registry,
         request_checks,
         signals,
@@ -31,17 +36,22 @@ def hooks_for_every_launch() -> list["Hook"]:
     from sglang_cohere.host.chat import hooks as chat
 
     modules = [arguments, checkpoint_files, config, pool, quantization, registry, request_checks]
-    modules += [chat, signals, speculation, tokenizer]
+    modules += [chat, rank_weights, signals, speculation, tokenizer]
     return [hook for module in modules for hook in module.HOOKS]
 
 
 def choose_platform() -> str | None:
     """Names our CPU platform, unless SGLang has a device or a CPU engine of its own."""
+    from sglang_cohere.host.other_entrances import watch_arguments
+
+    watch_arguments(register)
+    return "sglang_cohere.cpu.platform.CpuPlatform" if needs_our_platform() else None
+
+
+def needs_our_platform() -> bool:
     import torch
 
-    if torch.accelerator.is_available() or _stock_cpu_engine_is_selected():
-        return None
-    return "sglang_cohere.cpu.platform.CpuPlatform"
+    return not torch.accelerator.is_available() and not _stock_cpu_engine_is_selected()
 
 
 def _stock_cpu_engine_is_selected() -> bool:

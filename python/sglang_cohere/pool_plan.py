@@ -21,6 +21,8 @@ class SlidingNeeds:
     """The decode steps between two trims of a request's window."""
     step_tokens: int = 1
     """More than one with drafts."""
+    reserved_tokens: int = 0
+    """What a decode server sets aside for each request's reply."""
 
     @property
     def lone_request_tokens(self) -> int:
@@ -31,6 +33,7 @@ class SlidingNeeds:
     def running_tokens(self, requests: int) -> int:
         # A step reserves its own slots and the next one's. Either end may fill only part of a page.
         each = self._decoding + 2 * self.step_tokens + 2 * (self.page_size - 1)
+        each += self.reserved_tokens
         return requests * each + self._in_flight + self.page_size
 
     @property

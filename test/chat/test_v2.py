@@ -134,7 +134,6 @@ def test_image_takes_its_tiles_or_one_at_low_detail(seeing):
             },
             "no images",
         ),
-        ({"seed": 1}, "--enable-deterministic-inference"),
         ({"priority": 3}, "--enable-priority-scheduling"),
         ({"tool_choice": "REQUIRED"}, "no tools"),
         ({"max_tokens": 10**6, "stream": True}, "context length"),

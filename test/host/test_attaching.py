@@ -4,12 +4,13 @@ import sys
 import pytest
 
 from sglang_cohere import plugin
+from sglang_cohere.cpu import platform
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host import cpu_defaults, cpu_speculation, registry
+from sglang_cohere.host import registry
 from support.models import write_config
 from support.resolving import resolve
 
-HOOKS = [*plugin.hooks_for_every_launch(), *cpu_defaults.HOOKS, *cpu_speculation.HOOKS]
+HOOKS = [*plugin.hooks_for_every_launch(), *platform.HOOKS]
 TARGETS = sorted({hook.target for hook in HOOKS if hook.kind != "step"})
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "layer_switch": 2}
 

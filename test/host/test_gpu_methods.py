@@ -2,6 +2,7 @@
 
 import shutil
 
+import gguf
 import pytest
 import torch
 
@@ -10,9 +11,9 @@ from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.gguf import folder as gguf_folder
 from sglang_cohere.weights.names import EMBEDDING, sources_of
 from support.export import LEFT_OUT
-from support.gguf_models import write_gguf
+from support.gguf_models import write_gguf, write_moe_gguf
 from support.gpu_loading import load_as_on_a_gpu
-from support.models import BLOCKY
+from support.models import BLOCKY, BLOCKY_MOE, write_model
 from support.rearranged import with_experts, with_tower
 
 SPEC = parse_spec(BLOCKY)
@@ -124,3 +125,25 @@ def test_each_experts_weights_and_scales_reach_sglangs_fused_experts(exported, t
     for leaf in ("weight", "weight_scale_inv" if recipe == "fp8-block" else "weight_scale"):
         parts = [stored[f"{experts}.3.{name}_proj.{leaf}"].float() for name in ("gate", "up")]
         assert torch.equal(parameters[f"{experts}.w13_{leaf}"][3].float(), torch.cat(parts))
+
+
+def test_north_gguf_experts_are_stacked_for_sglangs_method(tmp_path):
+    source = write_model(tmp_path / "source", BLOCKY_MOE)
+    file = write_moe_gguf(source, tmp_path / "north.gguf", "Q8_0")
+    parameters = load_as_on_a_gpu(file, "--tokenizer-path", str(source))["parameters"]
+    shutil.rmtree(gguf_folder.ensure_folder(file, with_tokenizer=False))
+    stored, experts = dict(read_tensors(source)), "model.layers.2.mlp.experts"
+    for matrix, parts in (("w13", ("gate", "up")), ("w2", ("down",))):
+        blocks = parameters[f"{experts}.{matrix}_qweight"]
+        assert len(blocks) == BLOCKY_MOE["num_experts"]
+        found = torch.from_numpy(gguf.dequantize(blocks[3].numpy(), gguf.GGMLQuantizationType.Q8_0))
+        expected = torch.cat([stored[f"{experts}.3.{part}_proj.weight"] for part in parts]).float()
+        torch.testing.assert_close(found, expected, atol=expected.abs().max() / 127, rtol=0)
+
+
+@pytest.mark.parametrize(("rearrange", "kind"), [(with_tower, "vision"), (with_experts, "MoE")])
+def test_bitsandbytes_that_sglang_cannot_load_is_refused_by_name(
+    exported, tmp_path, rearrange, kind
+):
+    with pytest.raises(ValueError, match=f"bitsandbytes checkpoint of an? {kind} model"):
+        load_as_on_a_gpu(rearrange(exported / "bnb-nf4", tmp_path))

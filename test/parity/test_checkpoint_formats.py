@@ -74,23 +74,22 @@ def test_gguf_of_llama_cpp_matches_its_values(tmp_path, config, kind):
         assert_close_to_its_values(server, values, WINDOW if config is BLOCKY else None)
 
 
-@slow
 @pytest.mark.parametrize(
     ("recipe", "ranks"),
     [
         ("gptq-4-act-order", 2),
-        ("gptq-8-per-channel", 1),
+        pytest.param("gptq-8-per-channel", 1, marks=slow),
         ("awq", 1),
         ("ct-w4a16", 1),
-        ("ct-w8a8", 1),
+        pytest.param("ct-w8a8", 1, marks=slow),
         ("ct-nvfp4", 1),
         ("fp8-block", 1),
-        ("modelopt-fp8", 1),
-        ("modelopt-nvfp4", 1),
+        pytest.param("modelopt-fp8", 1, marks=slow),
+        pytest.param("modelopt-nvfp4", 1, marks=slow),
         ("mlx-4", 1),
-        ("mlx-8", 1),
+        pytest.param("mlx-8", 1, marks=slow),
         ("bnb-nf4", 1),
-        ("bnb-int8", 1),
+        pytest.param("bnb-int8", 1, marks=slow),
     ],
 )
 def test_checkpoint_of_its_own_tool_matches_its_values(exported, recipe, ranks):
@@ -137,7 +136,6 @@ def with_fp8_cache(reference, dtype, scales):
     return reference
 
 
-@slow
 @pytest.mark.parametrize(
     ("name", "values", "flag", "dtype", "scales"),
     [
@@ -172,7 +170,6 @@ def test_bias_that_is_not_zero_stops_the_start(exported, tmp_path):
         pass
 
 
-@slow
 def test_cut_off_shard_stops_the_start(exported, tmp_path):
     file = shutil.copytree(exported / "awq", tmp_path / "model") / "model-00002.safetensors"
     file.write_bytes(file.read_bytes()[:-100])

@@ -23,7 +23,7 @@ from support.parity import (
 from support.rearranged import with_experts
 from support.servers import CHUNK, serving
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
 RULES = {
     "North": NORTH,
@@ -50,7 +50,7 @@ def median_error(served, reference=None):
     return found.median()
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", ["North", *(pytest.param(r, marks=slow) for r in list(RULES)[1:])])
 def test_each_rule_matches_past_the_window_and_fails_off_by_one(tmp_path, rule):
     path = write_model(tmp_path, RULES[rule])
     with serving(path, "float32", "--chunked-prefill-size", 4 * CHUNK) as served:
@@ -63,8 +63,8 @@ def test_each_rule_matches_past_the_window_and_fails_off_by_one(tmp_path, rule):
 @pytest.mark.parametrize(
     ("flags", "bound"),
     [
-        ([], BFLOAT16_MEAN_ERROR),
-        (["--quantization", "int8"], INT8_MEAN_ERROR),
+        pytest.param([], BFLOAT16_MEAN_ERROR, marks=slow),
+        pytest.param(["--quantization", "int8"], INT8_MEAN_ERROR, marks=slow),
         (["--quantization", "int4"], INT4_MEAN_ERROR),
     ],
     ids=["bf16", "int8", "int4"],
@@ -76,18 +76,20 @@ def test_narrow_weights_stay_close(tmp_path, flags, bound):
 
 
 @pytest.mark.parametrize("groups", [1, 2], ids=["tensor parallel", "expert parallel"])
-@pytest.mark.parametrize("device", ["cpu", "emulated gpu"])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=slow), "emulated gpu"])
 def test_two_ranks_match_with_one_all_reduce_a_layer(tmp_path, device, groups):
     config, flags, env = (MOE, NORTH)[groups - 1], ["--tp-size", 2, "--ep-size", groups], None
     if device != "cpu":
         shapes = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
-        config, env = config | {key: GPU_SHAPED[key] for key in shapes}, emulating(tmp_path)
+        config, env = config | {key: GPU_SHAPED[key] for key in shapes}, emulating()
         flags += ["--attention-backend", "triton", "--skip-server-warmup"]
     with serving(write_model(tmp_path / "model", config), "float32", *flags, env=env) as served:
         assert_parity(served, ask(served.server, [prompt(14)], 3, prompt_logprobs=True))
+        assert_parity(served, ask(served.server, [prompt(9), prompt(5)], 1))
         assert count_all_reduces(served.server, prompt(4)) == config["num_hidden_layers"] + 1
 
 
+@slow
 @pytest.mark.parametrize(
     "recipe", ["gptq-4-act-order", "awq", "ct-nvfp4", "ct-fp8", "mlx-4", "bnb-nf4"]
 )
@@ -98,6 +100,7 @@ def test_quantised_experts_match_their_values(exported, tmp_path, recipe):
         assert median_error(served, Reference(values)) < BFLOAT16_MEAN_ERROR
 
 
+@slow
 def test_gguf_file_gives_what_it_gives_in_llama_cpp(tmp_path, monkeypatch):
     pytest.importorskip("llama_cpp", reason="llama.cpp is not built")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -1,6 +1,8 @@
 """SGLang's GPU attention backends in a real server, on an emulated GPU, against transformers."""
 
 import contextlib
+import gzip
+import json
 
 import pytest
 
@@ -18,7 +20,7 @@ NGRAM = ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", 7
 
 @contextlib.contextmanager
 def emulated(folder, backend, *flags, fault="", config=GPU_SHAPED):
-    path, env = write_model(folder / "model", config), emulating(folder, fault)
+    path, env = write_model(folder / "model", config), emulating(fault)
     flags = ["--attention-backend", backend, "--skip-server-warmup", *flags]
     flags += ["--max-total-tokens", 1024, "--max-running-requests", 2]
     flags += ["--page-size", 16] if backend == "trtllm_mha" else []
@@ -58,13 +60,35 @@ def test_cached_prefix_matches_after_sliding_slots_are_reused(served):
     assert_parity(served, replies)
 
 
+def test_last_layer_runs_its_mlp_only_for_the_tokens_that_are_read(served, tmp_path):
+    settings = {"output_dir": str(tmp_path), "activities": ["CPU"], "record_shapes": True}
+    served.server.flush_cache()
+    served.server.text("/start_profile", {**settings, "with_stack": False})
+    replies = ask(served.server, [prompt(21, seed=9)], 1)
+    served.server.text("/stop_profile", {})
+    assert_parity(served, replies)
+    events = json.loads(gzip.decompress(min(tmp_path.glob("*.gz")).read_bytes()))["traceEvents"]
+    shapes = [event["args"]["Input Dims"] for event in events if event["name"] == "aten::linear"]
+    # The second product of each layer, which reads attention's result and the MLP's.
+    width = 2 * GPU_SHAPED["head_dim"] + GPU_SHAPED["intermediate_size"]
+    assert [x[0] for x, *_ in shapes if x[1] == width] == [21, 1]
+
+
+def test_logprobs_of_a_prompts_end_match_beside_a_request_that_wants_none(served):
+    prompts = [prompt(14, seed=3), prompt(11, seed=4)]
+    fields = {"return_logprob": True, "top_logprobs_num": 5, "logprob_start_len": [9, -1]}
+    replies = served.server.generate(prompts, 1, **fields)
+    replies = [{**r["meta_info"], "prompt": ids} for r, ids in zip(replies, prompts, strict=True)]
+    assert len(replies[0]["input_top_logprobs"]) == 5
+    assert_parity(served, replies)
+
+
 def drafted_replies(served):
     """The second time, the corpus knows the reply, so drafts are accepted to their full depth."""
     ask(served.server, [prompt(WINDOW - 2), prompt(20)], 12)
     return ask(served.server, [prompt(WINDOW - 2), prompt(20)], 12)
 
 
-@slow
 @pytest.mark.parametrize("backend", ["triton", *OTHERS])
 def test_verification_of_drafts_matches_past_the_window(tmp_path, backend):
     if backend == "flashinfer" and sglang_is_before_1_0():

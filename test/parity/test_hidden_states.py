@@ -70,3 +70,18 @@ def test_returned_states_of_the_whole_prompt_match(tmp_path, layers):
     expected = torch.cat([states.hidden_states[index + 1][0] for index in layers or [3]], dim=1)
     found = torch.tensor(reply["meta_info"]["hidden_states"][0])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["cohere_cpu", "torch_native"])
+def test_embedding_is_the_last_tokens_normalised_state(tmp_path, backend):
+    flags = ["--is-embedding", "--attention-backend", backend, "--chunked-prefill-size", 16]
+    prompts = [prompt(3), prompt(40)]
+    with serving(write_model(tmp_path, SMALL), "float32", *flags) as served:
+        with pytest.raises(RequestError, match=r"400.*--is-embedding"):
+            served.server.generate(prompt(5), 2)
+        reply = served.server.post("/v1/embeddings", {"model": "m", "input": prompts})
+    for ids, found in zip(prompts, reply["data"], strict=True):
+        state = served.reference.model.model(torch.tensor([ids])).last_hidden_state[0, -1]
+        torch.testing.assert_close(
+            torch.tensor(found["embedding"]), state / state.norm(), atol=1e-5, rtol=0
+        )

@@ -10,7 +10,7 @@ from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.reference import Reference
 from support.emulated_gpu import emulating
 from support.exported import make_adapters, run_exporters
-from support.models import BLOCKY, COMMAND_R, GPU_SHAPED, soften, write_model
+from support.models import BLOCKY, COMMAND_R, GPU_SHAPED, MOE, soften, write_model
 from support.parity import INT4_MEAN_ERROR, ask, assert_parity, errors, prompt
 from support.servers import lora_flags, serving
 
@@ -98,10 +98,17 @@ def test_adapter_over_int4(tmp_path):
     assert error < INT4_MEAN_ERROR < errors(served.reference, replies).mean()
 
 
-@pytest.mark.slow
 def test_adapters_wrap_the_plain_block_between_our_triton_kernels(tmp_path):
     path = make_adapters(write_model(tmp_path / "model", GPU_SHAPED))
     flags = [*lora_flags(path), "--attention-backend", "triton", "--skip-server-warmup"]
-    with serving(path, "float32", *flags, env=emulating(tmp_path)) as served:
+    with serving(path, "float32", *flags, env=emulating()) as served:
         assert "our Triton kernels; SGLang's products" in served.server.log
         assert_each_equals_its_merged_weights(served, NAMES[:4])
+
+
+def test_all_target_modules_of_an_moe_model_leave_out_its_experts(tmp_path):
+    path = write_model(tmp_path, MOE)
+    flags = ["--enable-lora", "--max-lora-rank", 4, "--lora-target-modules", "all"]
+    with serving(path, "float32", *flags, "--attention-backend", "torch_native") as served:
+        assert "['embed_tokens', 'lm_head', 'o_proj', 'qkv_proj']" in served.server.log
+        assert_parity(served, ask(served.server, [prompt(12)], 2))

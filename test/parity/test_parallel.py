@@ -30,7 +30,7 @@ def assert_cores_are_shared(server, ranks):
     [
         (1, "cohere_cpu"),
         pytest.param(2, "cohere_cpu", marks=slow),
-        pytest.param(1, "torch_native", marks=slow),
+        (1, "torch_native"),
     ],
 )
 def test_two_ranks_match_with_one_all_reduce_a_layer(tmp_path, kv_heads, backend):

@@ -12,7 +12,7 @@ from support.servers import CHUNK, serving
 MEAN_ERRORS = {"int8": INT8_MEAN_ERROR, "int4": INT4_MEAN_ERROR}
 
 
-@pytest.fixture(scope="module", params=["int4", pytest.param("int8", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["int4", "int8"])
 def quantised(request, tmp_path_factory):
     path = write_model(tmp_path_factory.mktemp(request.param), SMALL, soften)
     flags = ["--quantization", request.param, "--chunked-prefill-size", CHUNK]

@@ -120,8 +120,7 @@ def test_bad_image_gets_a_400_and_the_server_carries_on(seeing, text, sources, m
 TWO_IMAGES = ("A {} and a {}: which?", [picture(100, 40), picture(20, 20)])
 
 
-@slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=slow)])
 @pytest.mark.parametrize("config", [COMMAND_A_VISION, AYA_VISION], ids=["Command A", "Aya"])
 def test_dense_vision_model_matches(tmp_path, config, dtype):
     path = write_model(tmp_path, config, soften if dtype == "bfloat16" else None)
@@ -143,7 +142,7 @@ def test_vision_model_matches_on_two_ranks(tmp_path, flag):
 def test_vision_model_matches_on_sglangs_layers_as_on_a_gpu(tmp_path):
     path = write_model(tmp_path / "model", {**COMMAND_A_VISION, "text_config": GPU_SHAPED})
     flags = ["--attention-backend", "triton", "--skip-server-warmup", "--tp-size", 2]
-    with serving(path, "float32", *flags, env=emulating(tmp_path)) as served:
+    with serving(path, "float32", *flags, env=emulating()) as served:
         assert_sees(served, "{}?", [picture(50, 20)])
 
 
@@ -156,10 +155,9 @@ def test_vision_model_stays_close_when_rounded_while_loading(tmp_path, width, bo
     assert image_errors(served, reply, TWO_IMAGES[1]).mean() < bound
 
 
-@slow
 def test_adapter_of_the_text_model_equals_its_merged_weights(tmp_path):
     path = make_adapters(write_model(tmp_path, COMMAND_A_VISION))
-    flags = ["--lora-paths", f"halves={path / 'halves'}"]
+    flags = ["--lora-paths", f"halves={path / 'halves'}", "--lora-target-modules", "all"]
     with serving(path, "float32", *flags) as served:
         text, image = served.processor.image_token + " and?", picture(60, 30)
         fields = {"return_logprob": True, "top_logprobs_num": 5, "lora_path": "halves"}
@@ -169,10 +167,12 @@ def test_adapter_of_the_text_model_equals_its_merged_weights(tmp_path):
     assert image_errors(served, reply, [image]).max() > 0.1
 
 
-@slow
-def test_awq_text_model_loads_beside_a_tower_that_its_settings_do_not_mention(exported, tmp_path):
-    values = with_tower(exported / "awq-values", tmp_path / "values")
-    with serving(with_tower(exported / "awq", tmp_path / "model"), "bfloat16") as served:
+@pytest.mark.parametrize("recipe", [pytest.param("awq", marks=slow), "bnb-nf4"])
+def test_quantised_text_model_loads_beside_a_tower_that_its_settings_do_not_mention(
+    exported, tmp_path, recipe
+):
+    values = with_tower(exported / f"{recipe}-values", tmp_path / "values")
+    with serving(with_tower(exported / recipe, tmp_path / "model"), "bfloat16") as served:
         served.reference = Reference(values)
         assert_sees(served, *TWO_IMAGES)
 

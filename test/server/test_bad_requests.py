@@ -88,6 +88,20 @@ def test_misshapen_embeddings_get_a_400(staged, embeds, message):
     assert_refused(staged, {"input_embeds": embeds}, message)
 
 
+@pytest.mark.parametrize(
+    ("route", "activities"),
+    [
+        ("/release_memory_occupation", None),
+        ("/start_profile", ["GPU"]),
+        ("/start_profile", ["CPU", "MEM"]),
+        ("/start_profile", ["RPD"]),
+    ],
+    ids=str,
+)
+def test_request_for_what_only_a_gpu_has_gets_a_400(tight, route, activities):
+    assert_refused(tight, {"activities": activities}, "has no GPU", route)
+
+
 def test_token_ids_are_checked_on_the_openai_route_too(tight):
     assert_refused(tight, {"model": "m", "prompt": [-3]}, "token id -3", "/v1/completions")
 

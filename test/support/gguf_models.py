@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from sglang_cohere.evals.checkpoint import read_tensors, write_checkpoint
+from sglang_cohere.evals.peers import gguf_files
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.gguf.files import parts_of
 from sglang_cohere.weights.names import HEAD
@@ -120,3 +121,16 @@ def _add_tokenizer(writer, source):
     writer.add_token_list(tokens)
     writer.add_token_types([roles.get(token, 1) for token in tokens])
     gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def write_moe_gguf(source, file, kind):
+    """llama.cpp's layout, with each layer's experts stacked. It has no tokenizer."""
+
+    def rounded():
+        for name, data, stored in gguf_files._converted(source, "F16"):
+            if stored == Type.F16:
+                data, stored = gguf.quantize(data.view(np.float16), Type[kind]), Type[kind]
+            yield name, data, stored
+
+    gguf_files._write(file, json.loads((source / "config.json").read_text()), rounded())
+    return file

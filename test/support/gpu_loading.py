@@ -14,9 +14,9 @@ from support.resolving import in_fresh_process, resolved_arguments
 _HOPPER = (9, 0)
 
 
-def load_as_on_a_gpu(path):
+def load_as_on_a_gpu(path, *flags):
     """The load format, each linear layer's method, and every parameter's values as bytes."""
-    result = in_fresh_process(_load, str(path))
+    result = in_fresh_process(_load, str(path), flags)
     for name, (data, dtype, shape) in result["parameters"].items():
         result["parameters"][name] = torch.from_numpy(data).view(dtype).view(shape)
     return result
@@ -26,7 +26,7 @@ def load_as_on_a_gpu(path):
 def _pretending_cuda():
     methods = "sglang.srt.layers.quantization"
     with (
-        mock.patch("sglang_cohere.host.quantization._on_our_cpu_platform", return_value=False),
+        mock.patch("sglang_cohere.host.quantization.on_our_cpu_platform", return_value=False),
         mock.patch("torch.cuda.get_device_capability", return_value=_HOPPER),
         mock.patch(f"{methods}.marlin_utils.get_device_capability", return_value=_HOPPER),
         mock.patch(f"{methods}.marlin_utils._is_cuda", True),
@@ -35,7 +35,7 @@ def _pretending_cuda():
         yield
 
 
-def _load(path):
+def _load(path, flags):
     from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.distributed.bootstrap import init_layer_runtime, init_parallel_runtime
@@ -45,7 +45,7 @@ def _load(path):
 
     load_plugins()
     with _pretending_cuda(), socket.create_server(("127.0.0.1", 0)) as spare:
-        arguments = resolved_arguments(path, ["--attention-backend", "torch_native"])
+        arguments = resolved_arguments(path, ["--attention-backend", "torch_native", *flags])
         config, load_format = model_config_of(arguments), resolving_view(arguments).load_format
         if load_format != "auto":
             return {"load_format": load_format, "parameters": {}}
@@ -71,7 +71,7 @@ def _load(path):
 
 def _portable(parameter):
     # SGLang's GGUF method keeps a merged layer's parts in a list until they are processed.
-    if parts := getattr(parameter, "data_container", None):
+    if hasattr(parameter, "shard_id") and (parts := parameter.data_container):
         tensor = torch.cat(
             [parts[parameter.shard_id_map[i]].flatten() for i in _in_order(parameter)]
         )

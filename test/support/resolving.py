@@ -3,7 +3,9 @@
 import argparse
 import multiprocessing
 import os
+import pickle
 import pkgutil
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -74,3 +76,50 @@ def _tokenize(path, text, plugin):
     from sglang.srt.managers.detokenizer_manager import get_tokenizer
 
     return get_tokenizer(path).encode(text)
+
+
+def sglangs_fraction(path, gibibytes, flags):
+    """What SGLang itself resolves for a GPU of this size."""
+    from sglang.srt.arg_groups import memory_hook
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    from sglang_cohere.host import cpu_defaults
+
+    memory_hook.get_device_memory_capacity = lambda *_: gibibytes * 1024
+    cpu_defaults._MEM_FRACTION = None
+    return resolving_view(resolved_arguments(path, flags)).mem_fraction_static
+
+
+def _class_module(server_args):
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+    from sglang.srt.model_loader import utils
+
+    return utils.get_model_architecture(model_config_of(server_args))[0].__module__
+
+
+def resolve_and_pickle(path):
+    server_args = resolved_arguments(path, ["--quantization", "int8"])
+    return _class_module(server_args), pickle.dumps(server_args)
+
+
+def receive(pickled):
+    return _class_module(pickle.loads(pickled))
+
+
+def hub_requests(model, folder, plugin):
+    """What a start asks of a Hub that cannot be reached. `folder` is also the Hub's cache."""
+    import httpx
+    from huggingface_hub import constants
+
+    asked = []
+
+    def send(_client, request, **_):
+        asked.append(request.url.path)
+        raise httpx.ConnectError("unreachable")
+
+    os.chdir(folder)
+    constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = folder, False
+    httpx.Client.send, time.sleep = send, lambda _: None
+    _load_plugins(plugin)
+    resolved_arguments(model, [])
+    return asked

@@ -12,6 +12,7 @@ from sglang_cohere.cpu.attention import MOST_HEAD_DIM, PagedBatch, attend
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.host.kv_access import layer_cache, sliding_slot_translator
 from sglang_cohere.host.outputs import new_token_counts
+from sglang_cohere.host.seeds import needs_invariant_attention
 from sglang_cohere.host.windows import CPU_BACKEND
 
 
@@ -96,7 +97,10 @@ class CpuAttentionBackend(AttentionBackend):
         if window is not None and self._to_sliding_slots:
             slots, new_slots = (self._to_sliding_slots(s).long() for s in (slots, new_slots))
         keys = [end - start for _, start, end in spans]
-        return PagedBatch(slots, new_slots.contiguous(), keys, queries, starts, window)
+        invariant = needs_invariant_attention(batch)
+        return PagedBatch(
+            slots, new_slots.contiguous(), keys, queries, starts, window, invariant=invariant
+        )
 
 
 def _refuse_unsupported(runner: Any) -> None:

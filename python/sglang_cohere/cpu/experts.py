@@ -1,6 +1,7 @@
 """A layer's routed experts, which run in one call of csrc/experts.h."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,7 @@ class PackedExperts(nn.Module):
         self.gate = exact.matrix(hidden, {"scores": Part(spec.count)})
         router: Any = self.gate
         router.weight.weight_loader = self._loader(lambda rows: router.write(rows, "scores"))
+        router.weight.weight_reader = functools.partial(router.read_part, "scores")
         self.experts: Any = nn.ModuleDict({str(index): self._expert(storage) for index in held})
 
     def bind(self, x: Tensor, norm: Norm, keep_residual: bool = True) -> Callable[[], None]:
@@ -79,6 +81,8 @@ class PackedExperts(nn.Module):
             lambda rows, half: first.write(rows[mine], "mlp", half=half)
         )
         second.weight.weight_loader = self._loader(lambda rows: second.write(rows[:, mine], "x"))
+        first.weight.weight_reader = functools.partial(first.read_part, "mlp")
+        second.weight.weight_reader = functools.partial(second.read_part, "x")
         return expert
 
     def _loader(self, write: Callable[..., None]) -> Callable[..., None]:

@@ -1,5 +1,6 @@
 """Our kernels as the method of one of SGLang's linear layers."""
 
+import functools
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class PackedLinear(LinearMethodBase):
         layer.weight.weight_loader = lambda _, rows: matrix.write(
             rows[:, mine] if by_input else rows[mine], "y"
         )
+        layer.weight.weight_reader = functools.partial(matrix.read_part, "y")
         # Where the ranks' results are summed, only one brings the bias.
         self.bias.weight_loader = lambda bias, values: bias.data.copy_(  # type: ignore[attr-defined]
             values * (self._rank == 0) if by_input else values[mine]

@@ -78,6 +78,16 @@ class PackedMatrix(nn.Module):
         self.library.call("sc_unpack", self._described, limit, indices, abi.rows_of(rows))
         return rows
 
+    def read_part(
+        self, name: str, count: int, half: int = 0, inputs: range | None = None
+    ) -> Tensor:
+        """The first rows of what `write` has packed."""
+        part = self.parts[name]
+        rows = torch.arange(min(count, part.outputs))
+        panels = self.first_panels[name] + rows // PANEL_WIDTH * part.halves + half
+        found = self.read(panels * PANEL_WIDTH + rows % PANEL_WIDTH)
+        return found if inputs is None else found[:, inputs.start : inputs.stop]
+
     def multiply(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None) -> None:
         """Computes the named parts of norm(x) times the matrix, as one product."""
         self.bind(x, into, norm)()

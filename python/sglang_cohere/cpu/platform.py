@@ -9,8 +9,16 @@ import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
-from sglang_cohere.host import cpu_defaults, cpu_speculation, hooks, speculation
+from sglang_cohere.host import cpu_defaults, cpu_limits, cpu_speculation, hooks, seeds, speculation
 from sglang_cohere.host.windows import CPU_BACKEND
+
+HOOKS = (
+    *cpu_defaults.HOOKS,
+    *cpu_limits.HOOKS,
+    *cpu_speculation.HOOKS,
+    *seeds.HOOKS,
+    *speculation.ROW_HOOKS,
+)
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -18,12 +26,14 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
 
     def __init__(self) -> None:
-        from sglang.srt.arg_groups.choices import add_attention_backend_choices
+        from sglang.srt.arg_groups import choices
 
         super().__init__()
-        add_attention_backend_choices([CPU_BACKEND])
+        choices.add_attention_backend_choices([CPU_BACKEND])
+        choices.add_deterministic_attention_backend_choices([CPU_BACKEND])
+        choices.add_radix_supported_deterministic_attention_backend_choices([CPU_BACKEND])
         # Here and not in the general plugin, which SGLANG_PLUGINS can switch off.
-        hooks.attach(*cpu_defaults.HOOKS, *cpu_speculation.HOOKS, *speculation.ROW_HOOKS)
+        hooks.attach(*HOOKS)
 
     def get_default_attention_backend(self) -> str:
         return CPU_BACKEND

@@ -56,6 +56,10 @@ class QuantisingMatrix(CodedMatrix):
         else:
             self._waiting.append(write)
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._waiting is not None
+
     def balance(self, sample: Tensor) -> None:
         """Gives finer steps to the weights of large inputs, then writes what has waited.
 

@@ -61,6 +61,13 @@ class SeparateMatrices(nn.Module):
         (piece,) = self._loaded_pieces().values()
         return piece.read(outputs)
 
+    def read_part(
+        self, name: str, count: int, half: int = 0, inputs: range | None = None
+    ) -> Tensor:
+        return self._pieces[_Place(name, half, inputs.start if inputs else 0)].read_part(
+            name, count
+        )
+
     def multiply(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None) -> None:
         self.bind(x, into, norm)()
 

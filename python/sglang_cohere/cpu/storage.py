@@ -27,6 +27,8 @@ class Storage:
     quantization: str | None
     """How to round the matrices that the checkpoint has not."""
     checkpoint_format: str | None = None
+    invariant: bool = False
+    """Whether a token must get the same bits in any batch, which oneDNN does not promise."""
 
     @property
     def calibrated(self) -> bool:
@@ -35,7 +37,8 @@ class Storage:
 
     @property
     def uses_amx(self) -> bool:
-        return not self.quantization and self.dtype == torch.bfloat16 and has_amx()
+        is_plain = not self.quantization and self.dtype == torch.bfloat16
+        return is_plain and not self.invariant and has_amx()
 
     def aligned(self, inputs: int) -> int:
         """Where a second block of inputs can begin, after this many."""

@@ -1,5 +1,6 @@
 """One packed table that serves as both the embedding and the head."""
 
+import functools
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class PackedVocabulary(QuantizeMethodBase):
         # The layer's own name for the parameter comes first, and is the checkpoint's.
         layer.weight, layer.matrix = matrix.weight, matrix
         layer.weight.weight_loader = lambda _, table: matrix.write(table[mine], "logits")
+        layer.weight.weight_reader = functools.partial(matrix.read_part, "logits")
 
     def embedding(self, layer: Any, token_ids: Tensor) -> Tensor:
         return layer.matrix.read(token_ids)

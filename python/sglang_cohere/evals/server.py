@@ -1,6 +1,7 @@
 """Runs the stock launcher on loopback for as long as it is needed."""
 
 import contextlib
+import importlib.metadata
 import os
 import secrets
 import socket
@@ -14,8 +15,9 @@ from typing import Any
 
 from sglang_cohere.evals.client import Client
 from sglang_cohere.evals.process_group import process_group
-from sglang_cohere.plugin import choose_platform
+from sglang_cohere.plugin import needs_our_platform
 
+OUR_BANNER = "sglang-cohere serves"
 _READY = "The server is fired up and ready to roll"
 _LOG_LINES_SHOWN = 30
 
@@ -28,13 +30,26 @@ class StartError(RuntimeError):
 
 
 class Server(Client):
-    def __init__(self, port: int, pid: int, log_file: Path, api_key: str | None) -> None:
+    def __init__(
+        self, port: int, process: Any, log_file: Path, ready_line: str, api_key: str | None
+    ) -> None:
         super().__init__(f"http://127.0.0.1:{port}", api_key)
-        self.pid, self._log_file = pid, log_file
+        self.pid: int = process.pid
+        self._port, self._process = port, process
+        self._log_file, self._ready_line = log_file, ready_line
 
     @property
     def log(self) -> str:
         return self._log_file.read_text(errors="replace")
+
+    def wait_until_ready(self, seconds: float | None = None) -> None:
+        started = time.monotonic()
+        while self._ready_line not in self.log or not _is_open(self._port):
+            if self._process.poll() is not None:
+                raise StartError("The server stopped while starting.", self.log)
+            if seconds and time.monotonic() - started > seconds:
+                raise StartError(f"The server is not up after {seconds} s.", self.log)
+            time.sleep(0.25)
 
 
 def serve(
@@ -55,6 +70,7 @@ def serve_command(
     env: Mapping[str, str] | None = None,
     start_seconds: float | None = 900,
     api_key: str | None = None,
+    wait: bool = True,
 ) -> Iterator[Server]:
     """Starts a server on a free port, and ends every process of it afterwards."""
     port = _free_port()
@@ -69,24 +85,21 @@ def serve_command(
             env={**os.environ, **(env or {})},
         ) as process,
     ):
-        server, started = Server(port, process.pid, Path(log.name), api_key), time.monotonic()
-        while ready_line not in server.log or not _is_open(port):
-            if process.poll() is not None:
-                raise StartError("The server stopped while starting.", server.log)
-            if start_seconds and time.monotonic() - started > start_seconds:
-                raise StartError(f"The server is not up after {start_seconds} s.", server.log)
-            time.sleep(0.25)
+        server = Server(port, process, Path(log.name), ready_line, api_key)
+        if wait:
+            server.wait_until_ready(start_seconds)
         yield server
 
 
 @contextlib.contextmanager
 def serve_stock(model: str | Path, *flags: object) -> Iterator[Server]:
     """SGLang's own class. On a plain CPU it gets our platform, without which it cannot start."""
-    env = {"SGLANG_PLUGINS": "unused"}
-    if choose_platform():
+    plugins = importlib.metadata.entry_points(group="sglang.srt.plugins").names
+    env = {"SGLANG_PLUGINS": ",".join(sorted(plugins - {"cohere"})) or "unused"}
+    if needs_our_platform() and not os.environ.get("SGLANG_PLATFORM"):
         env["SGLANG_PLATFORM"] = "cohere_cpu"
     with serve(model, *flags, is_admin=True, env=env, start_seconds=None) as server:
-        if "sglang-cohere serves" in server.log:
+        if OUR_BANNER in server.log:
             raise RuntimeError("Our class serves where SGLang's own should.")
         yield server
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang_cohere.host.config import spec_of
 from sglang_cohere.host.hooks import Hook, is_ours, require_attached
+from sglang_cohere.host.other_entrances import LoadsPluginsOnArrival
 from sglang_cohere.host.quantization import quantization_of, reader_of
 from sglang_cohere.host.speculation import check_speculation
 from sglang_cohere.host.version import sglang_is_before_1_0
@@ -34,6 +35,7 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
     if not is_ours(model_config.hf_config):
         return
     require_attached()
+    server_args._cohere_plugin = LoadsPluginsOnArrival()
     spec, flags = spec_of(model_config.hf_config), resolving_view(server_args)
     backends = attention_backends_of(flags)
     Shard.of(spec, rank=0, ranks=flags.tp_size, expert_groups=flags.ep_size or 1)
@@ -66,6 +68,11 @@ def _refuse_what_the_model_lacks(flags: Any) -> None:
         raise ValueError(
             "sglang-cohere's kernels are fused already, and do not run under torch.compile. "
             "Drop --enable-torch-compile; CUDA graphs stay on."
+        )
+    if flags.weight_cache_mode != "off":
+        raise ValueError(
+            "SGLang's weight cache builds the model in a daemon that loads no plugin, so it "
+            "would hold SGLang's own Cohere class. Drop --weight-cache-mode."
         )
     if flags.tokenizer_worker_num > 1 and sglang_is_before_1_0():
         raise ValueError(

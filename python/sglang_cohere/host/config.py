@@ -60,7 +60,9 @@ def _raw_config(model_config: Any) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
     location = model_config.hf_config.name_or_path or model_config.model_path
-    return PreTrainedConfig.get_config_dict(location, revision=model_config.revision)[0]
+    # SGLang has just read this file, so the Hub need not be asked again.
+    options = {"revision": model_config.revision, "local_files_only": True}
+    return PreTrainedConfig.get_config_dict(location, **options)[0]
 
 
 _MODEL_CONFIG = "sglang.srt.configs.model_config.ModelConfig"

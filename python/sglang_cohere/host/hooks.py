@@ -1,6 +1,7 @@
 """Attaching to SGLang, and noticing when that did not work."""
 
 import importlib.metadata
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ logger = logging.getLogger(__name__)
 SUPPORTED_VERSIONS = ">=0.5.23,<1.1"
 HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+# The values of --model-impl under which our classes serve.
+OUR_IMPLEMENTATIONS = ("auto", "sglang")
 # Each class, and its module in `models`.
 ARCHITECTURES = {
     "CohereForCausalLM": "cohere2",
@@ -36,7 +39,7 @@ _refused: list[Hook] = []
 def attach(*hooks: Hook) -> None:
     """Registers hooks, each once. One that SGLang refuses does not stop the others."""
     for hook in hooks:
-        if hook in _registered or hook in _refused:
+        if is_attached(hook):
             continue
         try:
             _register(hook)
@@ -56,6 +59,10 @@ def attach_now(*hooks: Hook) -> None:
     require_attached()
 
 
+def is_attached(hook: Hook) -> bool:
+    return hook in _registered or hook in _refused
+
+
 def is_ours(hf_config: Any) -> bool:
     return any(name in ARCHITECTURES for name in hf_config.architectures or ())
 
@@ -67,12 +74,24 @@ def require_attached() -> None:
     """
     missing = [hook.target for hook in _refused]
     missing += [hook.target for hook in _registered if not _is_applied(hook)]
+    for target in missing:
+        _import_owner(target)
     if missing:
         raise RuntimeError(
             f"sglang-cohere could not attach to SGLang {importlib.metadata.version('sglang')} at "
             f"{', '.join(missing)}, and would serve this model wrongly. "
             f"Install a supported version: pip install 'sglang{SUPPORTED_VERSIONS}'."
         )
+
+
+def _import_owner(target: str) -> None:
+    """Raises the error of a library that the target's module needs, such as a GPU's."""
+    modules = itertools.takewhile(str.islower, target.split(".")[:-1])
+    try:
+        importlib.import_module(".".join(modules) or "sglang")
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "sglang":
+            raise
 
 
 def _register(hook: Hook) -> None:

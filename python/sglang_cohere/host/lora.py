@@ -29,6 +29,16 @@ def read_config(stock: Callable[..., Any], config: Any, *args: Any) -> Any:
     return read_adapter_config(folder) if folder.is_dir() else stock(config, *args)
 
 
+def keep_adaptable(names: set[str], model: Any) -> set[str]:
+    """Narrows "all" to the modules that take adapters.
+
+    Why: SGLang also finds a vision tower's layers and the experts, and then stops the start.
+    Remove when: `auto_detect_lora_target_modules` asks the model.
+    """
+    mlp = () if model.spec.experts else ("gate_up_proj", "down_proj")
+    return names & {"qkv_proj", "o_proj", "embed_tokens", "lm_head", *mlp}
+
+
 def check_adapter(adapter: Any) -> None:
     """Refuses an adapter that does not fit while it loads, and completes one that does.
 
@@ -121,6 +131,7 @@ class WithoutPinning(TorchFunctionMode):
 _LORA = "sglang.srt.lora"
 _UPDATE = "sglang.srt.managers.scheduler.Scheduler._run_lora_update"
 HOOKS = (
+    Hook("after", f"{_LORA}.utils.auto_detect_lora_target_modules", keep_adaptable),
     Hook("around", f"{_LORA}.lora_config.LoRAConfig.get_lora_config", read_config),
     Hook("before", f"{_LORA}.lora.LoRAAdapter._normalize_weights", check_adapter),
     Hook(

@@ -1,9 +1,12 @@
 """Which tokens a batch brings, and which of their hidden states SGLang will read."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from torch import Tensor
 
 from sglang_cohere.weights.shards import Stage
 
@@ -17,9 +20,22 @@ def new_token_counts(batch: Any) -> list[int]:
     return list(batch.extend_seq_lens_cpu)
 
 
+def is_prompt(batch: Any) -> bool:
+    return batch.forward_mode in (ForwardMode.EXTEND, ForwardMode.MIXED)
+
+
+def rows_of_tails(batch: Any, tails: list[int]) -> Tensor:
+    """On the batch's device, with no wait for it."""
+    if max(tails) == 1:
+        return batch.extend_seq_lens[: len(tails)].cumsum(0) - 1
+    ends = itertools.accumulate(batch.extend_seq_lens_cpu)
+    spans = [torch.arange(end - count, end) for end, count in zip(ends, tails, strict=True)]
+    return torch.cat(spans).to(batch.extend_seq_lens.device, non_blocking=True)
+
+
 def wanted_tails(batch: Any) -> list[int] | None:
     """For each request, how many of its last tokens are read. None when all may be."""
-    if batch.forward_mode not in (ForwardMode.EXTEND, ForwardMode.MIXED):
+    if not is_prompt(batch):
         return None
     if batch.capture_hidden_mode is not None and batch.capture_hidden_mode.is_full():
         return None

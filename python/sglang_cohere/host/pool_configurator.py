@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.pool_configurator import HybridSWAPoolConfigurator
-from sglang.srt.runtime_context import get_parallel, get_schedule, get_spec
+from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel, get_schedule, get_spec
 
 from sglang_cohere.host.config import spec_of
 from sglang_cohere.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
@@ -35,6 +35,7 @@ class WindowPoolConfigurator(HybridSWAPoolConfigurator):
             ratio=short_request_ratio(*mix),
             requests=get_schedule().max_running_requests,
         )
+        self._plan, self._reason = _adapt_to_transfers(self._plan)
 
     def calculate_pool_sizes(self, available_bytes: int, page_size: int) -> Any:
         tokens = self._plan.global_tokens(available_bytes)
@@ -57,7 +58,7 @@ class WindowPoolConfigurator(HybridSWAPoolConfigurator):
             "sglang-cohere KV pool: %s tokens in global layers, %s in sliding layers.%s",
             f"{tokens:,}",
             f"{config.swa_max_total_num_tokens:,}",
-            "" if self._plan.requests else self._gain_from_request_limit(tokens),
+            self._reason or ("" if self._plan.requests else self._gain_from_request_limit(tokens)),
         )
         return super().finalize_with_max_running_requests(config)
 
@@ -75,6 +76,29 @@ class WindowPoolConfigurator(HybridSWAPoolConfigurator):
         if not gains:
             return " At this size --max-running-requests would gain nothing."
         return f" The same memory holds {' and '.join(gains)}."
+
+
+def _adapt_to_transfers(plan: PoolPlan) -> tuple[PoolPlan, str]:
+    """Keys that come from or go to another place need sliding slots too. Also says why."""
+    transfers = get_disagg()
+    mode = transfers.disaggregation_mode
+    if mode == "decode" or (mode == "prefill" and getattr(transfers, "enable_pd_role_switch", 0)):
+        if plan.needs.page_size == 1:
+            reason = (
+                " A decode server takes whole prompts into both, unless --page-size is above 1."
+            )
+            return dataclasses.replace(plan, ratio=1, requests=None), reason
+        if plan.requests:
+            arriving = transfers.disaggregation_decode_extra_slots or 0
+            # A request also reserves slots for its reply as it arrives.
+            needs = dataclasses.replace(
+                plan.needs, reserved_tokens=transfers.num_reserved_decode_tokens
+            )
+            plan = dataclasses.replace(plan, needs=needs, requests=plan.requests + arriving)
+    if get_memory().enable_hierarchical_cache:
+        reason = " The host cache is divided in the same way, so the request limit is not applied."
+        return dataclasses.replace(plan, requests=None), reason
+    return plan, ""
 
 
 def _sliding_needs(kv_setup: Any) -> SlidingNeeds:

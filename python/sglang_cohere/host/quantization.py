@@ -1,11 +1,14 @@
 """Decides who applies a quantisation: our CPU kernels, or one of SGLang's methods."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sglang_cohere.host.hooks import Hook, is_ours
+from sglang_cohere.host.config import spec_of
+from sglang_cohere.host.hooks import OUR_IMPLEMENTATIONS, Hook, is_ours
+from sglang_cohere.weights.config_file import checkpoint_file
 from sglang_cohere.weights.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -20,6 +23,7 @@ _SETTINGS_FILES = {
 }
 
 
+@functools.cache
 def offer_methods() -> None:
     from sglang.srt.arg_groups.choices import add_quantization_method_choices
 
@@ -40,17 +44,29 @@ def choose_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
         return
     if not hasattr(config, "checkpoint_quantization"):
         config.checkpoint_quantization = _checkpoint_settings(model_config)
-        if config.checkpoint_quantization and hasattr(config, "vision_config"):
+        if config.checkpoint_quantization and model_config.hf_text_config is not config:
             _settle_for_vision(model_config)
+    if model_config.model_impl not in OUR_IMPLEMENTATIONS:
+        _refuse_for_other_classes(model_config)
     if flag in METHODS:
         config.packed_quantization, model_config.quantization = flag, None
     if settings := config.checkpoint_quantization:
-        if _on_our_cpu_platform():
+        if on_our_cpu_platform():
             _check_for_cpu(settings, model_config.quantization)
             model_config.quantization = None
             return
         _present_to_sglang(config, settings)
     verify(model_config)
+
+
+def _refuse_for_other_classes(model_config: Any) -> None:
+    """They would take the weights for unquantised ones."""
+    advice = "Drop --model-impl, so that sglang-cohere's own class serves."
+    if model_config.quantization in METHODS:
+        raise ValueError(f"That class has no --quantization {model_config.quantization}. {advice}")
+    reader = reader_of(model_config.hf_config)
+    if reader and (on_our_cpu_platform() or reader.name in ("GGUF", "MLX")):
+        raise ValueError(f"That class cannot read this {reader.name} checkpoint. {advice}")
 
 
 def quantization_of(hf_config: Any) -> str | None:
@@ -93,7 +109,7 @@ def _settle_for_vision(model_config: Any) -> None:
 
     config, names = model_config.hf_config, []
     config.checkpoint_quantization = with_usual_names(config.checkpoint_quantization)
-    if _on_our_cpu_platform():
+    if on_our_cpu_platform():
         return  # There each matrix takes the form that it arrives in.
     for own in (config, config.text_config):
         if stated := getattr(own, "quantization_config", None):
@@ -115,15 +131,10 @@ def _settle_for_vision(model_config: Any) -> None:
 
 
 def find_file(model_config: Any, name: str) -> Path | None:
-    from transformers.utils import cached_file
-
-    try:
-        return Path(cached_file(model_config.model_path, name, revision=model_config.revision))
-    except (OSError, TypeError, ValueError):
-        return None
+    return checkpoint_file(model_config.model_path, name, model_config.revision)
 
 
-def _on_our_cpu_platform() -> bool:
+def on_our_cpu_platform() -> bool:
     from sglang.srt import platforms
 
     return type(platforms.current_platform).__module__.startswith("sglang_cohere.")
@@ -168,8 +179,21 @@ def choose_load_format(server_args: Any, previous: Callable[[Any], None]) -> Non
     reader = reader_of(model_config_of(server_args).hf_config)
     chosen = resolving_view(server_args).load_format
     if reader and reader.name == "bitsandbytes" and chosen in ("auto", "bitsandbytes"):
-        load_format = "auto" if _on_our_cpu_platform() else "bitsandbytes"
+        if not on_our_cpu_platform():
+            _check_for_sglangs_bitsandbytes(model_config_of(server_args).hf_config)
+        load_format = "auto" if on_our_cpu_platform() else "bitsandbytes"
         declare_resolution(server_args, __name__, load_format=load_format)
+
+
+def _check_for_sglangs_bitsandbytes(hf_config: Any) -> None:
+    """That loader finds each matrix's scales by a name that only a dense text model has."""
+    spec = spec_of(hf_config)
+    if spec.vision or spec.experts:
+        raise CheckpointError(
+            f"On a GPU, SGLang cannot load a bitsandbytes checkpoint of "
+            f"{'a vision' if spec.vision else 'an MoE'} model. Use an AWQ, FP8 or "
+            "compressed-tensors one, or serve this one on a CPU."
+        )
 
 
 HOOKS = (

@@ -4,7 +4,13 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.hooks import ARCHITECTURES, Hook, is_ours, require_attached
+from sglang_cohere.host.hooks import (
+    ARCHITECTURES,
+    OUR_IMPLEMENTATIONS,
+    Hook,
+    is_ours,
+    require_attached,
+)
 
 
 def choose_model(stock: Callable[[Any], tuple[type, str]], model_config: Any) -> tuple[type, str]:
@@ -14,7 +20,7 @@ def choose_model(stock: Callable[[Any], tuple[type, str]], model_config: Any) ->
     which takes seconds.
     Remove when: SGLang has an entry-point group for models.
     """
-    if not is_ours(model_config.hf_config) or model_config.model_impl not in ("auto", "sglang"):
+    if not is_ours(model_config.hf_config) or model_config.model_impl not in OUR_IMPLEMENTATIONS:
         return stock(model_config)
     require_attached()
     name = next(name for name in model_config.hf_config.architectures if name in ARCHITECTURES)
@@ -29,7 +35,7 @@ def choose_processor(stock: Callable[..., Any], hf_config: Any, model_config: An
     """
     from sglang.srt.runtime_context import get_model
 
-    if not is_ours(hf_config) or get_model().model_impl not in ("auto", "sglang"):
+    if not is_ours(hf_config) or get_model().model_impl not in OUR_IMPLEMENTATIONS:
         return stock(hf_config, model_config)
     from sglang_cohere.host.image_processor import ImageProcessor
 

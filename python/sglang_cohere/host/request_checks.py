@@ -38,6 +38,8 @@ def check_batch(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
     config = manager.model_config
     if not is_ours(config.hf_config):
         return
+    if not config.is_generation and hasattr(obj, "return_logprob"):
+        raise ValueError("This server was started with --is-embedding, so it writes no text.")
     if obj.contains_mm_input() and not config.is_multimodal:
         raise ValueError("This model takes no images, audio or video.")
     for text in listed(obj.text) if not manager.allow_auto_truncate else ():

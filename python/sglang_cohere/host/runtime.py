@@ -4,16 +4,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import attention_backends, get_device, get_lora, get_parallel
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_device,
+    get_exec,
+    get_lora,
+    get_parallel,
+)
 
 from sglang_cohere.cpu.storage import Storage
 from sglang_cohere.host.quantization import quantization_of, reader_of
+from sglang_cohere.host.seeds import is_deterministic
 from sglang_cohere.host.stages import stage_of
 from sglang_cohere.host.triton_choice import uses_triton
 from sglang_cohere.host.windows import CPU_BACKEND, WindowArguments, window_arguments
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.formats.reader import Reader
-from sglang_cohere.weights.names import expert_of
 from sglang_cohere.weights.shards import Shard, Stage
 
 
@@ -33,13 +39,13 @@ class Runtime:
     lora: bool = False
     plain_modules: frozenset[str] = frozenset()
     """Those that the checkpoint leaves unquantised, whatever its settings say."""
+    splits_last_layer: bool = False
+    """Whether a prompt's last layer stops after attention, and goes on for the tokens read."""
 
     def holds(self, name: str) -> bool:
         """SGLang's fused experts take every expert's tensors, and keep their own."""
-        experts, expert = self.stage.spec.experts, expert_of(name)
-        if self.packed and experts and expert is not None and expert < experts.count:
-            return expert in self.shard.experts(experts.count) and self.stage.holds(name)
-        return self.stage.holds(name)
+        is_elsewhere = self.packed and not self.shard.holds_expert(name, self.stage.spec)
+        return not is_elsewhere and self.stage.holds(name)
 
     @property
     def exact_dtype(self) -> torch.dtype | None:
@@ -66,13 +72,16 @@ class Runtime:
 
 
 def current_runtime(spec: ModelSpec, hf_config: Any) -> Runtime:
-    backends, parallel, dtype = attention_backends(), get_parallel(), torch.get_default_dtype()
+    backends = attention_backends()
+    parallel = get_parallel()
+    dtype = torch.get_default_dtype()
     reader = reader_of(hf_config)
-    storage = Storage(dtype, quantization_of(hf_config), reader.name if reader else None)
-    shard, is_packed = (
-        Shard.of(spec, parallel.tp_rank, parallel.tp_size, parallel.moe_ep_size),
-        set(backends) == {CPU_BACKEND},
+    shard = current_shard(spec)
+    storage = Storage(
+        dtype, quantization_of(hf_config), reader.name if reader else None, is_deterministic()
     )
+    is_packed = set(backends) == {CPU_BACKEND}
+    lora = bool(get_lora().enable_lora)
     return Runtime(
         shard=shard,
         stage=stage_of(spec, parallel.pp_rank, parallel.pp_size),
@@ -81,8 +90,25 @@ def current_runtime(spec: ModelSpec, hf_config: Any) -> Runtime:
         packed=storage if is_packed else None,
         reader=reader,
         triton=not is_packed and uses_triton(spec, shard, dtype, get_device().device),
-        lora=bool(get_lora().enable_lora),
+        lora=lora,
         plain_modules=frozenset(getattr(hf_config, "plain_modules", ())),
+        splits_last_layer=not (is_packed or lora or _watches_whole_layers()),
+    )
+
+
+def current_shard(spec: ModelSpec) -> Shard:
+    parallel = get_parallel()
+    return Shard.of(spec, parallel.tp_rank, parallel.tp_size, parallel.moe_ep_size)
+
+
+def _watches_whole_layers() -> bool:
+    """Offloading wraps a block's `forward`, and the recorders want every token's experts."""
+    flags = get_exec()
+    return bool(
+        flags.offload.cpu_offload_gb
+        or flags.offload.offload_group_size > 0
+        or flags.features.enable_return_routed_experts
+        or flags.moe.expert_distribution_recorder_mode
     )
 
 

@@ -19,7 +19,7 @@ def restore_text_splitting(_: None, tokenizer: Any, path: str, revision: str | N
     from transformers.utils import cached_file
 
     try:
-        file = cached_file(path, "tokenizer.json", revision=revision)
+        file = cached_file(path, "tokenizer.json", revision=revision, local_files_only=True)
     except OSError:
         return  # Without the file there are no other rules to prefer.
     saved = Tokenizer.from_file(file)

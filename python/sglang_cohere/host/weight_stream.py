@@ -32,3 +32,10 @@ def forget_mlx_names(runtime: Runtime, quant_config: Any) -> None:
     is_mlx = runtime.reader and runtime.reader.name == "MLX"
     if is_mlx and hasattr(quant_config, "set_checkpoint_tensor_names"):
         quant_config.set_checkpoint_tensor_names(None)
+
+
+def stack_gguf_experts(model: Any) -> None:
+    """SGLang's GGUF method only collects the experts, and leaves this step to the model."""
+    for module in model.modules():
+        if hasattr(module, "w13_qweight_type"):
+            module.materialize_gguf_weights()

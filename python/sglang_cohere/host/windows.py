@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from sglang_cohere.host.version import sglang_is_before_1_0
+
 CPU_BACKEND = "cohere_cpu"
 
 # fa4 runs through the same SGLang class as fa3.
@@ -45,6 +47,11 @@ def window_arguments(window: int, prefill: str, decode: str) -> WindowArguments:
         layer=window + 1 if decode == "aiter" else window,
         runner=window + 1 if decode in ("aiter", "triton") else window,
     )
+
+
+def keeps_hybrid_pool(backend: str | None) -> bool:
+    """We keep torch_native off it, and SGLang 1.0 keeps aiter off it."""
+    return backend != "torch_native" and (backend != "aiter" or sglang_is_before_1_0())
 
 
 def verifies_trees(backends: tuple[str, str]) -> bool:

@@ -83,12 +83,15 @@ class Attention(AttentionCore):
         self.o_proj = RowParallelLinear(queries, hidden, reduce_results=False, **options("o_proj"))
 
     def forward(self, x: Tensor, positions: Tensor, batch: Any) -> Tensor:
+        return self.o_proj(self.heads(x, positions, batch))[0]
+
+    def heads(self, x: Tensor, positions: Tensor, batch: Any) -> Tensor:
         if self.qkv_proj:
             widths = [self.query_width, self.key_width, self.key_width]
             q, k, v = self.qkv_proj(x)[0].split(widths, dim=-1)
         else:
             q, k, v = self.q_proj(x)[0], self.k_proj(x)[0], self.v_proj(x)[0]
-        return self.o_proj(self.attend(q, k, v, positions, batch))[0]
+        return self.attend(q, k, v, positions, batch)
 
 
 def _rotary(spec: ModelSpec, runtime: Runtime) -> Any:

@@ -6,6 +6,7 @@ from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from torch import Tensor, nn
 
 from sglang_cohere.host.runtime import Runtime
+from sglang_cohere.host.side_stream import SideStream
 from sglang_cohere.host.stages import make_stage_layers
 from sglang_cohere.layers.adapted_block import AdaptedBlock
 from sglang_cohere.layers.attention import Attention
@@ -28,11 +29,23 @@ class Block(nn.Module):
         self.input_layernorm = Norm(spec.norm, spec.hidden_size, triton=runtime.triton)
         self.self_attn = Attention(spec, index, runtime, quant_config, f"{prefix}.self_attn")
         self.mlp = _mlp_class(spec, index)(spec, index, runtime, quant_config, f"{prefix}.mlp")
+        # One token's experts are too small to fill a GPU. LoRA's layers share their buffers.
+        self._beside = SideStream("alt_mlp", wanted=bool(spec.experts) and not runtime.lora)
 
     def forward(self, stream: Stream, positions: Tensor, batch: Any) -> Stream:
         residual, normed = self.input_layernorm.of_stream(stream)
-        update = self.self_attn(normed, positions, batch) + self.mlp(normed)
+        update = self._beside.add(
+            lambda: self.mlp(normed),
+            lambda: self.self_attn(normed, positions, batch),
+            overlap=batch.forward_mode.is_decode(),
+        )
         return Stream(residual, tensor_model_parallel_all_reduce(update))
+
+    def attend(self, normed: Tensor, positions: Tensor, batch: Any) -> Tensor:
+        return self.self_attn.heads(normed, positions, batch)
+
+    def update(self, normed: Tensor, attended: Tensor) -> Tensor:
+        return self.self_attn.o_proj(attended)[0] + self.mlp(normed)
 
 
 def make_blocks(spec: ModelSpec, runtime: Runtime, quant_config: Any, prefix: str) -> nn.ModuleList:

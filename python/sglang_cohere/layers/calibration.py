@@ -6,8 +6,9 @@ from importlib import resources
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from sglang_cohere.cpu.quantising_matrix import QuantisingMatrix
 from sglang_cohere.host.runtime import Runtime
 from sglang_cohere.host.stages import receive_from_previous_stage, send_to_next_stage
 from sglang_cohere.host.tokenizer import served_tokenizer
@@ -54,6 +55,18 @@ def calibrating(
         head.matrix.balance(body.norm(x))
     else:
         send_to_next_stage(x.clone())
+
+
+def skip_calibration(model: nn.Module) -> None:
+    """For a model that starts with no checkpoint. Later weights are then rounded as they come."""
+    matrices = [m for m in model.modules() if isinstance(m, QuantisingMatrix) and m.is_waiting]
+    if matrices:
+        logger.warning(
+            "sglang-cohere: this load format gives int4 no weights to calibrate on, so later "
+            "updates are rounded less accurately. Start from a checkpoint, or use int8."
+        )
+    for matrix in matrices:
+        matrix.balance(torch.ones(1, matrix.inputs))
 
 
 def _rows(table: Weights, token_ids: Tensor) -> Tensor:

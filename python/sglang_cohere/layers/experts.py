@@ -1,15 +1,17 @@
 """An MoE layer's feed-forward part, on SGLang's fused experts."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.moe.utils import RoutingMethodType
 from torch import Tensor, nn
 
+from sglang_cohere.gpu import reference, routing
 from sglang_cohere.host.runtime import Runtime
+from sglang_cohere.host.side_stream import SideStream
 from sglang_cohere.layers.mlp import Mlp
 from sglang_cohere.spec import ExpertsSpec, ModelSpec
 
@@ -35,7 +37,7 @@ class SparseMlp(nn.Module):
             prefix=f"{prefix}.experts",
             routing_method_type=_routing_method(experts),
             reduce_results=False,
-            inplace=False,  # The shared experts read the same input.
+            inplace=False,  # Attention and the shared experts read the same input.
         )
         self.topk = TopK(
             top_k=experts.active,
@@ -43,11 +45,12 @@ class SparseMlp(nn.Module):
             renormalize=experts.normalise,
             scoring_func="sigmoid" if experts.sigmoid else "softmax",
             # SGLang's own sigmoid routing always normalises.
-            custom_routing_function=None if experts.normalise else _route_by_plain_sigmoid,
+            custom_routing_function=None if experts.normalise else _plain_sigmoid(runtime),
         )
         self.topk.bind_runner_backend(
             self.experts.runner_backend, routing_method_type=self.experts.routing_method_type
         )
+        self._beside = SideStream("alt", wanted=bool(experts.shared) and not runtime.lora)
         self.shared_experts = None
         if experts.shared:
             self.shared_experts = Mlp(
@@ -55,8 +58,13 @@ class SparseMlp(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        routed = self.experts(x, self.topk(x, self.gate(x)[0]))
-        return (routed + self.shared_experts(x)) * self._scale if self.shared_experts else routed
+        if not (shared := self.shared_experts):
+            return self._routed(x)
+        both = self._beside.add(lambda: shared(x), lambda: self._routed(x))
+        return both if self._scale == 1 else both * self._scale
+
+    def _routed(self, x: Tensor) -> Tensor:
+        return self.experts(x, self.topk(x, self.gate(x)[0]))
 
 
 def _routing_method(experts: ExpertsSpec) -> Any:
@@ -65,6 +73,6 @@ def _routing_method(experts: ExpertsSpec) -> Any:
     return RoutingMethodType.SigmoidRenorm if experts.normalise else RoutingMethodType.Sigmoid
 
 
-def _route_by_plain_sigmoid(gating_output: Tensor, topk: int, **_: Any) -> tuple[Tensor, Tensor]:
-    scores, chosen = gating_output.float().topk(topk)
-    return scores.sigmoid(), chosen.to(torch.int32)
+def _plain_sigmoid(runtime: Runtime) -> Callable[..., tuple[Tensor, Tensor]]:
+    route = routing.route_by_sigmoid if runtime.triton else reference.route_by_sigmoid
+    return lambda gating_output, topk, **_: route(gating_output, topk)

@@ -9,6 +9,7 @@ from typing import Any
 from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from sglang.srt.layers.linear import ReplicatedLinear
 from torch import Tensor, nn
+from torch.nn import functional
 
 from sglang_cohere.gpu.join import join_swiglu
 from sglang_cohere.host.runtime import Runtime
@@ -37,6 +38,15 @@ class FusedBlock(nn.Module):
         q, k, v, gate_up = self.joined_in(normed)[0].split(self._widths, dim=1)
         joined = join_swiglu(self.self_attn.attend(q, k, v, positions, batch), gate_up)
         return Stream(residual, tensor_model_parallel_all_reduce(self.joined_out(joined)[0]))
+
+    def attend(self, normed: Tensor, positions: Tensor, batch: Any) -> Tensor:
+        projected = functional.linear(normed, self.joined_in.weight[: -self._widths[3]])
+        q, k, v = projected.split(self._widths[:3], dim=1)
+        return self.self_attn.attend(q, k, v, positions, batch)
+
+    def update(self, normed: Tensor, attended: Tensor) -> Tensor:
+        gate_up = functional.linear(normed, self.joined_in.weight[-self._widths[3] :])
+        return self.joined_out(join_swiglu(attended, gate_up))[0]
 
     def _load(self, joined: nn.Parameter, weight: Tensor, source: str) -> None:
         queries, mlp = self._widths[0], self._widths[3] // 2

@@ -6,7 +6,6 @@ x += [attention(q, k, v) | swiglu] @ joined_out
 In an MoE layer the MLP is the shared experts, if any, and the routed ones add to x in between.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -23,7 +22,7 @@ from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.matrix import Part
 from sglang_cohere.cpu.quantising_matrix import QuantisingMatrix
 from sglang_cohere.cpu.separate_matrices import SeparateMatrices
-from sglang_cohere.host.outputs import wanted_tails
+from sglang_cohere.host.outputs import rows_of_tails, wanted_tails
 from sglang_cohere.host.runtime import Runtime
 from sglang_cohere.layers.attention import AttentionCore
 from sglang_cohere.layers.kv_scales import accept_kv_scales
@@ -88,6 +87,7 @@ class JoinedBlock(nn.Module):
         self.joined_out = storage.matrix(inputs, {"x": Part(spec.hidden_size, finish)})
         for matrix in (self.joined_in, self.joined_out):
             matrix.weight.weight_loader = self._load  # type: ignore[attr-defined]
+            matrix.weight.weight_reader = self._read  # type: ignore[attr-defined]
 
     def forward(self, stream: Stream, positions: Tensor, batch: Any) -> Stream:
         work = self._workspace.holding(stream.residual, positions)
@@ -121,8 +121,7 @@ class JoinedBlock(nn.Module):
 
     def _forward_tails(self, whole: Activations, batch: Any, tails: list[int]) -> Tensor:
         """Later tokens need every token's key and value, but only the tails' results are read."""
-        ends = itertools.accumulate(batch.extend_seq_lens_cpu)
-        rows = torch.cat([torch.arange(end - n, end) for end, n in zip(ends, tails, strict=True)])
+        rows = rows_of_tails(batch, tails)
         kept = self._workspace.views(len(rows))
         kept = kept._replace(x=whole.x[rows], positions=whole.positions[rows])
         self._projection(whole, ("k", "v"))()
@@ -183,6 +182,16 @@ class JoinedBlock(nn.Module):
         else:
             first_input = self._workspace.mlp_start if source == "down" else 0
             self.joined_out.write(mine, "x", first_input=first_input)
+
+    def _read(self, count: int, source: str) -> Tensor:
+        if source in self._all_parts:
+            return self.joined_in.read_part(source, count)
+        if source in ("gate", "up"):
+            return self.joined_in.read_part("mlp", count, half=int(source == "up"))
+        inputs = range(self.self_attn.query_width)
+        if source == "down":
+            inputs = range(self._workspace.mlp_start, self._workspace.mlp_start + self._mlp_width)
+        return self.joined_out.read_part("x", count, inputs=inputs)
 
 
 def _for_kernels(norm: Norm | None) -> cpu_norm.Norm | None:

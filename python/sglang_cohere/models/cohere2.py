@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.pooler import Pooler, PoolingType
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from torch import Tensor, nn
 
@@ -12,16 +13,19 @@ from sglang_cohere.cpu.memory import release_freed_memory
 from sglang_cohere.host.banner import announce
 from sglang_cohere.host.config import spec_of
 from sglang_cohere.host.model_hooks import attach_for
-from sglang_cohere.host.outputs import captured_layers
+from sglang_cohere.host.outputs import captured_layers, is_prompt
 from sglang_cohere.host.runtime import Runtime, current_runtime, current_window
-from sglang_cohere.host.weight_stream import for_runtime, forget_mlx_names
+from sglang_cohere.host.weight_reading import read_rows
+from sglang_cohere.host.weight_stream import for_runtime, forget_mlx_names, stack_gguf_experts
+from sglang_cohere.layers import last_layer
 from sglang_cohere.layers.block import make_blocks
-from sglang_cohere.layers.calibration import calibrating
+from sglang_cohere.layers.calibration import calibrating, skip_calibration
 from sglang_cohere.layers.norm import Norm
 from sglang_cohere.layers.stream import Stream
 from sglang_cohere.layers.vocabulary import make_embedding, make_head, table_for_draft
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.loading import load_checkpoint
+from sglang_cohere.weights.rank_tensors import as_checkpoint_tensors
 
 
 class CohereModel(nn.Module):
@@ -35,6 +39,7 @@ class CohereModel(nn.Module):
                 spec.norm, spec.hidden_size, dtype=runtime.exact_dtype, triton=runtime.triton
             )
         self.captured_layers: list[int] = []
+        self._split_layer = len(spec.layers) - 1 if runtime.splits_last_layer else None
 
     def forward(
         self,
@@ -44,13 +49,15 @@ class CohereModel(nn.Module):
         input_embeds: Tensor | None = None,
         pp_proxy_tensors: Any = None,
     ) -> Any:
-        """The final states, with any captured ones; or what the next stage takes."""
+        """The final states with any captured ones, a half-done last layer, or a stage's result."""
         if self._stage.is_first:
             stream = Stream(self.embed_tokens(input_ids) if input_embeds is None else input_embeds)
         else:
             stream = Stream(pp_proxy_tensors["hidden_states"])
         captured = {}
         for index in self._stage.layers:
+            if index == self._split_layer and is_prompt(forward_batch) and not self.captured_layers:
+                return last_layer.begin(self.layers[index], stream, positions, forward_batch)
             stream = self.layers[index](stream, positions, forward_batch)
             if index in self.captured_layers:
                 captured[index] = stream.total()
@@ -95,6 +102,7 @@ class CohereForCausalLM(nn.Module):
         self.logits_processor = LogitsProcessor(
             config.get_text_config(), logit_scale=spec.logit_scale
         )
+        self.pooler = Pooler(PoolingType.LAST, normalize=True)
         self._has_weights = False
         announce(self, config, spec, runtime)
 
@@ -106,11 +114,18 @@ class CohereForCausalLM(nn.Module):
         forward_batch: Any,
         input_embeds: Tensor | None = None,
         pp_proxy_tensors: Any = None,
+        get_embedding: bool = False,
     ) -> Any:
         result = self.model(input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors)
         if not self._runtime.stage.is_last:
             return result
         hidden, captured = result if self.model.captured_layers else (result, None)
+        if hidden.shape[1] != self.spec.hidden_size:
+            hidden = last_layer.finish(
+                self.model.layers[-1], self.model.norm, hidden, forward_batch
+            )
+        if get_embedding:
+            return self.pooler(hidden, forward_batch)
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch, captured)
 
     def get_input_embeddings(self) -> nn.Module:
@@ -138,8 +153,21 @@ class CohereForCausalLM(nn.Module):
             stream = calibrating(stream, self.model, self.lm_head, runtime)
         # A running server may be sent new weights a few at a time.
         load_checkpoint(self, self.spec, stream, whole=is_first, reader=runtime.reader)
+        stack_gguf_experts(self)
         self._has_weights = True
         release_freed_memory()
+
+    def load_rank_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Takes this rank's shares, under SGLang's names for them or the checkpoint's."""
+        self.load_weights(as_checkpoint_tensors(weights, self.spec, self._runtime.shard))
+
+    def post_load_weights(self) -> None:
+        """SGLang calls this after a loader that fills the parameters itself."""
+        skip_calibration(self)
+        self._has_weights = True
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100, tp_size: int = 1) -> Any:
+        return read_rows(self, self._runtime, name, truncate_size).tolist()
 
 
 class Cohere2ForCausalLM(CohereForCausalLM):
@@ -147,4 +175,4 @@ class Cohere2ForCausalLM(CohereForCausalLM):
 
 
 class Cohere2MoeForCausalLM(CohereForCausalLM):
-    """So does the MoE model: the spec says which layers have experts."""
+    """The MoE model. Its spec says which layers have experts."""

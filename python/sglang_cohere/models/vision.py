@@ -42,10 +42,13 @@ class Cohere2VisionForConditionalGeneration(CohereForCausalLM):
         forward_batch: Any,
         input_embeds: Tensor | None = None,
         pp_proxy_tensors: Any = None,
+        get_embedding: bool = False,
     ) -> Any:
         if self._runtime.stage.is_first:
             input_embeds = embed_with_images(self, input_ids, forward_batch)
-        return super().forward(input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors)
+        return super().forward(
+            input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors, get_embedding
+        )
 
     def pad_input_ids(self, input_ids: "array[int]", mm_inputs: Any) -> "array[int]":
         return mark_tiles(input_ids, mm_inputs)

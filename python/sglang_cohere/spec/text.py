@@ -133,7 +133,10 @@ class ModelSpec:
 
 def parse_spec(config: Config) -> ModelSpec:
     outer = config
-    if isinstance(config.get("text_config"), Mapping):
+    # mlx-vlm gives a text model empty sub-configs.
+    if isinstance(config.get("text_config"), Mapping) and (
+        config["text_config"] or config.get("model_type") not in _MODEL_TYPES
+    ):
         outer_tie = config.get("tie_word_embeddings")
         config = {
             "model_type": "cohere2",

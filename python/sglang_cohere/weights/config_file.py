@@ -35,11 +35,31 @@ def read_object(file: Path) -> dict[str, Any]:
     return config
 
 
+def checkpoint_file(model: str, name: str, revision: str | None = None) -> Path | None:
+    """A file that the checkpoint may lack. The Hub is asked only until the weights are here."""
+    if Path(model).exists():
+        return file if (file := Path(model) / name).is_file() else None
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+
+    try:
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
+        if isinstance(config, str) and any(Path(config).parent.glob("*.safetensors")):
+            return checkpoint_file(str(Path(config).parent), name)
+        return Path(hf_hub_download(model, name, revision=revision))
+    except (EntryNotFoundError, HFValidationError):  # The second is for a URL, such as S3's.
+        return None
+
+
 def check_settings_files(folder: Path) -> None:
     """Raises ConfigError for a Cohere checkpoint's file that transformers would not read."""
     config = folder / "config.json"
     if not config.is_file() or not _COHERE.search(config.read_bytes().replace(b"\0", b"")):
         return
+    if read_object(config).get("text_config") == {}:
+        raise ConfigError(
+            f"{config} has an empty text_config, which SGLang cannot read. Delete it."
+        )
     for file in filter(Path.is_file, (folder / name for name in _SETTINGS_FILES)):
         read_object(file)
         if (encoding := json.detect_encoding(file.read_bytes())) != "utf-8":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang_cohere.spec import ModelSpec
-from sglang_cohere.weights.names import VISION_PARTS, layer_of
+from sglang_cohere.weights.names import VISION_PARTS, expert_of, layer_of
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,13 @@ class Shard:
     def experts(self, count: int) -> range:
         """The routed experts of which this rank holds a part."""
         return _share(count, self.rank * self.expert_groups // self.ranks, self.expert_groups)
+
+    def holds_expert(self, name: str, spec: ModelSpec) -> bool:
+        """False only for a tensor of another rank's expert."""
+        expert = expert_of(name)
+        if not spec.experts or expert is None or expert >= spec.experts.count:
+            return True
+        return expert in self.experts(spec.experts.count)
 
     def expert_columns(self, width: int) -> range:
         ranks = self.ranks // self.expert_groups

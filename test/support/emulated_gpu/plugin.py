@@ -25,7 +25,8 @@ def choose_platform():
 
 def register():
     # Naming another platform has switched the package's own entry point off.
-    plugin.register()
+    if not os.environ.get("SGLANG_PLUGINS"):
+        plugin.register()
     FAULTS[os.environ["EMULATED_FAULT"]]()
     hooks.attach(
         Hook("step", "handle_attention_backend_compatibility", _as_on_blackwell),
@@ -63,6 +64,8 @@ def _replace_libraries(*_, **__):
     if backend == "aiter":
         _fill(f"{_ATTENTION}.aiter_backend", **libraries.AITER)
         _fill("torch.cuda", is_current_stream_capturing=lambda: False)
+    # A CPU's streams do nothing, but the code that forks and joins them runs.
+    _fill("sglang_cohere.host.side_stream", is_cuda=lambda: True, get_is_capture_mode=lambda: True)
     if get_parallel().moe_ep_size > 1:
         _skip_other_ranks_experts()
     if get_spec().speculative_algorithm:

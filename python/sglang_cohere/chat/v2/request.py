@@ -140,6 +140,12 @@ class ChatRequest(_Strict):
     # SGLang's own.
     custom_logit_processor: str | None = None
     custom_params: dict[str, Any] | None = None
+    # SGLang's router adds these, to pair a prefill server with a decode server.
+    bootstrap_host: str | None = None
+    bootstrap_port: int | None = Field(None, ge=0, lt=2**16)
+    bootstrap_room: int | None = Field(None, ge=0, lt=2**64)
+    routed_dp_rank: int | None = Field(None, ge=0)
+    disagg_prefill_dp_rank: int | None = Field(None, ge=0)
 
     def conversation(self) -> Conversation:
         functions = [tool.function for tool in self.tools or ()]
@@ -164,6 +170,10 @@ class ChatRequest(_Strict):
             thinking_budget=self.thinking.token_budget if self.thinking else None,
             safety_mode=self.safety_mode,
         )
+
+    def routing(self) -> dict[str, Any]:
+        names = {name for name in self.model_fields_set if name.startswith("bootstrap_")}
+        return self.model_dump(include=names | {"routed_dp_rank", "disagg_prefill_dp_rank"})
 
     def sampling(self) -> dict[str, Any]:
         """As SGLang's chat request has them, with the hosted service's defaults."""

@@ -4,9 +4,20 @@ import copy
 from collections.abc import AsyncIterator
 from typing import Any
 
+from sglang.srt.runtime_context import get_disagg
+
 from sglang_cohere.chat.events import CallStart, Event, Text
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.host.chat.reading import ChunkReader
+
+NO_SECOND_PASS = (
+    "Command R answers without a tool in a second pass, for which a disaggregated server has no "
+    'partner. Send tool_choice "required" or "none".'
+)
+
+
+def is_disaggregated() -> bool:
+    return get_disagg().disaggregation_mode != "null"
 
 
 class AnsweringManager:

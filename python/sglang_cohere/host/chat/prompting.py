@@ -6,7 +6,7 @@ from pydantic import RootModel
 from sglang.srt.entrypoints.openai.protocol import MessageProcessingResult
 
 from sglang_cohere.chat.markers import END_OF_TURN
-from sglang_cohere.host.chat.manager import AnsweringManager
+from sglang_cohere.host.chat.manager import NO_SECOND_PASS, AnsweringManager, is_disaggregated
 from sglang_cohere.host.chat.requests import conversation_of, remember_turn, turn_of
 
 
@@ -29,6 +29,8 @@ class CoherePrompting:
                 request, self._effective_tools(request), defaults, output_constrained
             )
             remember_turn(request, turn := self.tokenizer_manager.turn_maker.prepare(conversation))
+        if turn.answer_prompt_ids and is_disaggregated():
+            raise ValueError(NO_SECOND_PASS)
         if turn.grammar:
             request.response_format = None  # The grammar holds it, after the thinking.
         result = MessageProcessingResult(

@@ -8,6 +8,7 @@ from sglang.srt.runtime_context import get_serving
 
 from sglang_cohere.chat.markers import Generation
 from sglang_cohere.chat.turn import TurnMaker
+from sglang_cohere.host.chat.manager import NO_SECOND_PASS, is_disaggregated
 from sglang_cohere.host.config import spec_of
 
 logger = logging.getLogger(__name__)
@@ -37,4 +38,6 @@ def remember_templates(manager: Any) -> str | None:
     maker = TurnMaker(stored, tokenizer, manager.model_config.context_len, image_tokens)
     manager.turn_maker = maker
     logger.info("sglang-cohere chats in the format %s.", maker.generation.name)
+    if maker.generation == Generation.COMMAND_R and is_disaggregated():
+        logger.warning("sglang-cohere: %s", NO_SECOND_PASS)
     return None

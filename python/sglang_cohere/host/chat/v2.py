@@ -10,13 +10,14 @@ from fastapi import HTTPException, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import ValidationError
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
-from sglang.srt.runtime_context import get_exec, get_schedule
+from sglang.srt.runtime_context import get_schedule
 
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.chat.v2.replies import ReplyView
 from sglang_cohere.chat.v2.request import ChatRequest
 from sglang_cohere.host.chat.reading import ChunkReader
 from sglang_cohere.host.chat.requests import remember_turn
+from sglang_cohere.host.seeds import honours_seeds
 
 _PROBLEMS_SHOWN = 3
 
@@ -61,7 +62,7 @@ def _prepare(chat: Any, body: bytes, raw_request: Request) -> tuple[Turn, Any]:
         priority = -priority
     named = {"model": asked.model} if asked.model else {}
     request = ChatCompletionRequest(
-        messages=[], priority=priority or None, **named, **asked.sampling()
+        messages=[], priority=priority or None, **named, **asked.sampling(), **asked.routing()
     )
     remember_turn(request, turn)
     return turn, chat._convert_to_internal_request(request, raw_request)[0]
@@ -75,13 +76,9 @@ def _refuse_what_would_be_ignored(asked: ChatRequest, turn: Turn) -> None:
         if not turn.template.reacts_to("safety_mode", "CONTEXTUAL", mode):
             raise ValueError(f"This model's chat template has no safety_mode {asked.safety_mode}.")
     is_random = asked.temperature != 0 and asked.k != 1
-    if (
-        asked.seed is not None
-        and is_random
-        and not get_exec().deterministic.enable_deterministic_inference
-    ):
+    if asked.seed is not None and is_random and not honours_seeds():
         raise ValueError(
-            "seed needs temperature 0, or a server with --enable-deterministic-inference."
+            "On this GPU server, seed needs temperature 0 or --enable-deterministic-inference."
         )
     if asked.priority and not get_schedule().enable_priority_scheduling:
         raise ValueError("priority needs a server with --enable-priority-scheduling.")
