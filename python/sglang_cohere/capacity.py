@@ -51,6 +51,22 @@ def weight_bytes(spec: ModelSpec, ranks: int, stage: Stage, widths: Widths) -> i
     return round(bits / 8)
 
 
+def gpu_reserve(
+    spec: ModelSpec, memory: float, chunk_tokens: int, context: int, backend: str | None = None
+) -> float:
+    """The GiB of a GPU that SGLang's default memory fraction keeps from weights and KV cache."""
+    # For activations and graphs.
+    usable = memory - max(1.5 + 1.5 * chunk_tokens / 1024, 10 if memory > 60 else 0)
+    if tower := spec.vision:
+        # It holds back more as the tower outgrows one of 24 layers of 1,024.
+        size = tower.layers * tower.hidden_size**2 / (24 * 1024**2)
+        usable *= 0.95 * min(max(1.1 - 0.1 * size, 0.8), 1.05)
+    if backend == "aiter" and context > 8192:
+        usable *= 0.85
+    # The driver takes about a gibibyte before SGLang looks.
+    return memory - usable + 1
+
+
 @dataclass(frozen=True)
 class Deployment:
     spec: ModelSpec
@@ -60,10 +76,13 @@ class Deployment:
     kv_bytes: int
     """Of one value in the KV cache."""
     widths: Widths = field(default_factory=Widths)
+    hybrid_pool: bool = True
+    """Otherwise the attention backend makes sliding layers keep every token."""
 
     @property
     def has_two_pools(self) -> bool:
-        return all(stage.sliding_layers and stage.global_layers for stage in self.stages)
+        mixes = all(stage.sliding_layers and stage.global_layers for stage in self.stages)
+        return self.hybrid_pool and mixes
 
     def weight_bytes(self, stage: Stage) -> int:
         return weight_bytes(self.spec, self.ranks, stage, self.widths)

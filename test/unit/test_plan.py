@@ -4,7 +4,12 @@ import pytest
 
 from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import COMMAND_R7B
+from sglang_cohere.evals.random_vision import COMMAND_A_TOWER, vision_config
+from sglang_cohere.host.version import sglang_is_before_1_0
 from support.models import COMMAND_A, COMMAND_R, write_config
+from support.resolving import in_fresh_process, sglangs_fraction
+
+VISION = vision_config("cohere2_vision", COMMAND_R7B, COMMAND_A_TOWER, 36864)
 
 
 @pytest.fixture
@@ -60,3 +65,26 @@ def test_config_as_windows_saves_it_gives_the_same_plan(tmp_path, capsys, encodi
 def test_impossible_plan_names_the_cause(tmp_path, config, flags, message):
     with pytest.raises(ValueError, match=message):
         run(["plan", str(write_config(tmp_path, config)), "--memory", "80", *flags])
+
+
+def test_aiter_keeps_every_token_so_amds_default_fits_far_fewer(plan):
+    flags = ["--memory", 192, "--length", 32768]
+    default, triton = (
+        plan(COMMAND_R7B, *flags, "--attention-backend", b) for b in ("aiter", "triton")
+    )
+    assert plan(COMMAND_R7B, *flags)["requests_with_aiter"] == default["requests"]
+    assert triton["requests"] == 119
+    assert default["requests"] == (100 if sglang_is_before_1_0() else 34)
+    assert "--attention-backend aiter" in " ".join(default["flags"])
+
+
+@pytest.mark.parametrize(
+    ("config", "memory", "backend"),
+    [(COMMAND_R7B, 80, "fa3"), (COMMAND_R7B, 192, "aiter"), (VISION, 80, "triton")],
+    ids=["text", "aiter", "vision"],
+)
+def test_reserve_is_what_sglang_holds_back(plan, tmp_path, config, memory, backend):
+    found = plan(config, "--memory", memory, "--attention-backend", backend)
+    fraction = in_fresh_process(sglangs_fraction, str(tmp_path), memory, found["flags"][2:])
+    # The plan adds a gibibyte for the driver.
+    assert found["reserved_bytes"] / 2**30 == pytest.approx((1 - fraction) * memory + 1, abs=0.1)

@@ -8,7 +8,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from sglang_cohere.capacity import GIB, QUANTISED_BITS, Deployment, Widths
+from sglang_cohere.capacity import GIB, QUANTISED_BITS, Deployment, Widths, gpu_reserve
+from sglang_cohere.host.windows import keeps_hybrid_pool, window_arguments
 from sglang_cohere.pool_plan import SlidingNeeds
 from sglang_cohere.results import stamped
 from sglang_cohere.spec import ModelSpec, parse_spec
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quantization", choices=QUANTISED_BITS, help="int8 or int4 on a CPU, fp8 on a GPU")
     add("--weight-bits", type=_size, help="of a quantised checkpoint, scales included")
     add("--kv-cache-dtype", choices=("fp8_e4m3", "fp8_e5m2"))
+    add("--attention-backend", help="a GPU's. AMD's default, aiter, fits far fewer requests")
     add("--reserve", type=_size, help="GiB on each device for all but weights and KV cache")
     add("--json", action="store_true", help="print JSON instead of text")
 
@@ -34,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 when not one request fits."""
     plan = make_plan(args)
+    if not args.cpu and not args.attention_backend:
+        on_amd = argparse.Namespace(**{**vars(args), "attention_backend": "aiter"})
+        plan["requests_with_aiter"] = make_plan(on_amd)["requests"]
     print(json.dumps(stamped("plan", plan), indent=2) if args.json else _as_text(plan))
     return 0 if plan["requests"] else 1
 
@@ -46,7 +51,7 @@ def make_plan(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"--length {length} exceeds this model's {spec.context_length} positions.")
     deployment = _deployment(args, spec, config)
     memory = args.memory / args.devices if args.cpu else args.memory
-    reserve = args.reserve or _reserve(memory, deployment.needs.chunk_tokens, args.cpu)
+    reserve = args.reserve or _reserve(args, deployment, memory, length)
     room = int((memory - reserve) * GIB)
     requests, stages = deployment.requests_that_fit(length, room), deployment.stages
     return {
@@ -71,6 +76,10 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
         )
     if args.quantization and args.cpu == (args.quantization == "fp8"):
         raise ValueError("--quantization is int8 or int4 with --cpu, and fp8 without it.")
+    if args.cpu and args.attention_backend:
+        raise ValueError("--attention-backend is for a GPU. Drop it, or drop --cpu.")
+    if args.attention_backend:
+        window_arguments(1, args.attention_backend, args.attention_backend)  # Refuses any other.
     is_quantised = any(
         part.get(key)
         for part in (config, config.get("text_config") or {})
@@ -97,6 +106,7 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
         ),
         kv_bytes=1 if args.kv_cache_dtype else 2,
         widths=widths,
+        hybrid_pool=keeps_hybrid_pool(args.attention_backend),
     )
 
 
@@ -108,12 +118,12 @@ def _stages(spec: ModelSpec, count: int) -> tuple[Stage, ...]:
     return stages_of(spec, count)
 
 
-def _reserve(memory: float, chunk_tokens: int, cpu: bool) -> float:
-    if cpu:
+def _reserve(args: argparse.Namespace, plan: Deployment, memory: float, length: int) -> float:
+    if args.cpu:
         # SGLang's processes with a 256,000-token tokenizer, and its default fraction there.
         return 3.5 + 0.05 * memory
-    # SGLang's own rule for activations and graphs, and a gibibyte for the driver.
-    return max(1.5 + 1.5 * chunk_tokens / 1024, 10 if memory > 60 else 0) + 1
+    context = max(length, plan.spec.context_length)
+    return gpu_reserve(plan.spec, memory, plan.needs.chunk_tokens, context, args.attention_backend)
 
 
 def _flags(args: argparse.Namespace, plan: Deployment, requests: int, length: int) -> list[str]:
@@ -122,6 +132,7 @@ def _flags(args: argparse.Namespace, plan: Deployment, requests: int, length: in
         "tp-size": plan.ranks > 1 and plan.ranks,
         "pp-size": args.pp_size > 1 and args.pp_size,
         "quantization": args.quantization,
+        "attention-backend": args.attention_backend,
         "kv-cache-dtype": args.kv_cache_dtype,
         "context-length": length > plan.spec.context_length and length,
         "max-running-requests": requests,
@@ -142,6 +153,11 @@ def _as_text(plan: Mapping[str, Any]) -> str:
         f"Requests of {plan['length']:,} tokens that fit at once: {plan['requests']:,} "
         f"({plan['requests_in_a_plain_pool']:,} if every layer kept every token)"
     )
+    if (with_aiter := plan.get("requests_with_aiter", plan["requests"])) < plan["requests"]:
+        lines.append(
+            f"On AMD's GPUs that needs --attention-backend triton. Their default, aiter, fits "
+            f"{with_aiter:,}."
+        )
     return "\n".join([*lines, "", f"python -m sglang.launch_server {shlex.join(plan['flags'])}"])
 
 
