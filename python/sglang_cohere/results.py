@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 VERSIONS = {
+    "gpu-check": 1,
     "gpu-servers": 1,
     "mmlu-answer": 1,
     "mmlu-run": 1,

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sglang_cohere.cli import plan, verify
+from sglang_cohere.cli import check_gpu, plan, verify
 from sglang_cohere.exits import run_command
 
 
@@ -15,10 +15,12 @@ def main() -> NoReturn:
 def run(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, launch_flags = parser.parse_known_args(argv)
-    if launch_flags and args.command != "verify":
+    if launch_flags and args.command not in ("verify", "check-gpu"):
         parser.error(f"unrecognized arguments: {' '.join(launch_flags)}")
     if args.command == "verify":
         return verify.run(args, launch_flags)
+    if args.command == "check-gpu":
+        return check_gpu.run(args, launch_flags)
     if args.command == "plan":
         return plan.run(args)
     if args.command == "demo":
@@ -28,7 +30,7 @@ def run(argv: Sequence[str] | None = None) -> int:
     else:
         from sglang_cohere.evals.twin import ensure_twin
 
-        print(ensure_twin())
+        print(ensure_twin(args.source, args.lean))
     return 0
 
 
@@ -42,11 +44,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("model", nargs="?", help="a model id or path (default: a small stand-in)")
     demo.add_argument("launch_flags", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    commands.add_parser("twin", help="build the stand-in model and print its path")
+    twin = commands.add_parser("twin", help="build a stand-in model and print its path")
+    twin.add_argument(
+        "source",
+        nargs="?",
+        help="a Llama on Hugging Face (default: SmolLM2-135M-Instruct; with --lean, its 1.7B)",
+    )
+    twin.add_argument(
+        "--lean", action="store_true", help="use RMSNorm, which keeps the source's width"
+    )
     verify.add_arguments(
         commands.add_parser(
             "verify",
             help="check that a model is served right on this machine",
+            epilog="All other flags go to SGLang's launcher.",
+            allow_abbrev=False,
+        )
+    )
+    check_gpu.add_arguments(
+        commands.add_parser(
+            "check-gpu",
+            help="prove the kernels, the answers and the speed on this GPU, with no checkpoint",
             epilog="All other flags go to SGLang's launcher.",
             allow_abbrev=False,
         )

@@ -11,26 +11,25 @@ from typing import Any
 
 import torch
 
-from sglang_cohere.capacity import Deployment
 from sglang_cohere.evals.gpu.collectives import count_all_reduces
 from sglang_cohere.evals.gpu.engines import OpenAiEngine, vllm_server
+from sglang_cohere.evals.gpu.pools import LEAST_REQUESTS, LONG_REQUEST, long_requests, pool_of
 from sglang_cohere.evals.server import Server, serve, serve_stock
 from sglang_cohere.evals.speed.loads import MANY_STREAMS, MMLU, ONE_STREAM, Load
-from sglang_cohere.pool_plan import SlidingNeeds
 from sglang_cohere.results import write_result
 from sglang_cohere.spec import ModelSpec, parse_spec
 from sglang_cohere.weights.config_file import read_config
-from sglang_cohere.weights.shards import Stage
 
 OURS, STOCK = "sglang-cohere", "SGLang's own class"
-_LEAST_SPEED, _LEAST_REQUESTS, _LONG_REQUEST = 1.15, 2.5, 32768
+# The goal, as a multiple of the speed of SGLang's own class.
+LEAST_SPEED = 1.15
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 when a target is missed."""
     args, flags = _parser().parse_known_args(argv)
     spec, model = parse_spec(read_config(args.model_path)), args.model_path
-    flags += ["--tp-size", str(args.tp_size), "--context-length", str(_LONG_REQUEST)]
+    flags += ["--tp-size", str(args.tp_size), "--context-length", str(LONG_REQUEST)]
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     machine = {"device": device, "sglang": importlib.metadata.version("sglang"), "flags": flags}
     print(machine, flush=True)
@@ -39,14 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         STOCK: lambda: serve_stock(model, *flags),
     }
     if python := args.vllm_python or (importlib.util.find_spec("vllm") and sys.executable):
-        length = ["--max-model-len", str(_LONG_REQUEST)]
+        length = ["--max-model-len", str(LONG_REQUEST)]
         starters["vLLM"] = lambda: vllm_server(python, model, args.tp_size, length)
     results: dict[str, dict[str, Any]] = {}
     for name, start in starters.items():
         with start() as server:
             results[name] = _measure(server, spec, args, is_sglang=name in (OURS, STOCK))
     if spec.mixes_layer_kinds:
-        results[OURS]["long requests"] = _long_requests(spec, model, flags, results[OURS]["pool"])
+        results[OURS]["long requests"] = long_requests(spec, model, flags, results[OURS]["pool"])
     write_result(args.json, "gpu-servers", {**machine, "engines": results})
     misses = _report(results)
     print("", *(f"MISSED {miss}" for miss in misses), sep="\n")
@@ -69,44 +68,11 @@ def _measure(
                 speeds.setdefault(cell, []).append(speed)
     result: dict[str, Any] = {"speeds": speeds}
     if is_sglang:
-        result["pool"] = _pool(server)
+        result["pool"] = pool_of(server)
         if args.tp_size > 1:
             # The embedding has one too.
             result["all-reduces"] = count_all_reduces(server, [5, 6, 7, 8]) - 1
     return result
-
-
-def _pool(server: Server) -> dict[str, Any]:
-    info = server.get("/server_info")
-    kept = (
-        "tp_size",
-        "chunked_prefill_size",
-        "page_size",
-        "kv_cache_dtype",
-        "max_total_num_tokens",
-    )
-    gibibytes = info["internal_states"][0]["memory_usage"]["kvcache"]
-    return {"bytes": int(gibibytes * 2**30), **{key: info[key] for key in kept}}
-
-
-def _long_requests(
-    spec: ModelSpec, model: str, flags: list[str], pool: dict[str, Any]
-) -> dict[str, int]:
-    """Starts again with the request limit that the same memory allows, and reads the pools."""
-    stage = Stage(spec, range(len(spec.layers)))
-    needs = SlidingNeeds((spec.window or 0) + 1, pool["chunked_prefill_size"], 2, pool["page_size"])
-    value_bytes = 1 if "fp8" in pool["kv_cache_dtype"] else 2
-    plan = Deployment(spec, pool["tp_size"], (stage,), needs, value_bytes)
-    requests = max(
-        plan.requests_that_fit(_LONG_REQUEST, pool["bytes"] + plan.weight_bytes(stage)), 1
-    )
-    limits = ["--max-running-requests", requests, "--max-total-tokens", requests * _LONG_REQUEST]
-    with serve(model, *flags, *limits, start_seconds=None) as server:
-        limited = _pool(server)
-    return {
-        "ours": min(requests, limited["max_total_num_tokens"] // _LONG_REQUEST),
-        "plain": limited["bytes"] // plan.cache_bytes(stage, 1, _LONG_REQUEST, plain=True),
-    }
 
 
 def _report(results: dict[str, dict[str, Any]]) -> list[str]:
@@ -118,8 +84,8 @@ def _report(results: dict[str, dict[str, Any]]) -> list[str]:
         cells = [f"{statistics.median(r):.4g} ({min(r):.4g} to {max(r):.4g})" for r in rounds]
         ratio = statistics.median(rounds[0]) / statistics.median(rounds[1])
         print(f"| {cell} | {' | '.join(cells)} | {ratio:.2f}x |")
-        if ratio < _LEAST_SPEED:
-            misses.append(f"{cell}: {ratio:.2f} times SGLang's own class, not {_LEAST_SPEED}")
+        if ratio < LEAST_SPEED:
+            misses.append(f"{cell}: {ratio:.2f} times SGLang's own class, not {LEAST_SPEED}")
     if "all-reduces" in ours:
         print(
             line := f"All-reduces in the layers: {ours['all-reduces']}, not {stock['all-reduces']}"
@@ -128,7 +94,7 @@ def _report(results: dict[str, dict[str, Any]]) -> list[str]:
             misses.append(line)
     if long := ours.get("long requests"):
         print(line := f"32k requests at once: {long['ours']}, and {long['plain']} in a plain pool")
-        if long["ours"] < _LEAST_REQUESTS * max(long["plain"], 1):
+        if long["ours"] < LEAST_REQUESTS * max(long["plain"], 1):
             misses.append(line)
     return misses
 

@@ -1,6 +1,5 @@
 """A small vision model with adapters, and transformers' version of each."""
 
-import json
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +7,14 @@ from typing import Any
 
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 
+from sglang_cohere.evals.random_adapter import write_and_merge_adapter
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.random_vision import IMAGE_TOKEN_ID, vision_config, write_vision_model
 from sglang_cohere.evals.reference import Reference
 
 WINDOW, CONTEXT = 48, 4096
 ADAPTERS = ("first", "second", "third")
-_RANK = 4
 _TEXT = {**SMALL, "sliding_window": WINDOW, "max_position_embeddings": CONTEXT}
 _TOWER = {"hidden_size": 40, "intermediate_size": 70, "num_hidden_layers": 2}
 _TOWER |= {"num_attention_heads": 4, "image_size": 30, "patch_size": 5}
@@ -31,7 +29,7 @@ class SoakModel:
         self.processor, self._lock = AutoProcessor.from_pretrained(self.path), threading.Lock()
         self.references = {name: Reference(self.path) for name in (None, *ADAPTERS)}
         for seed, name in enumerate(ADAPTERS):
-            _write_and_merge_adapter(self.path / name, self.references[name].model, seed)
+            write_and_merge_adapter(self.path / name, self.references[name].model, seed)
 
     def largest_error(
         self, text: str, images: Sequence[Image.Image], adapter: str | None, reply: Any
@@ -49,22 +47,3 @@ class SoakModel:
         # The second term shows a token that was not the likeliest.
         errors = (found - expected[range(len(written)), written], found - expected.amax(1))
         return float(torch.stack(errors).abs().max())
-
-
-@torch.no_grad()
-def _write_and_merge_adapter(folder: Path, model: Any, seed: int) -> None:
-    generator = torch.Generator().manual_seed(seed)
-    tensors: dict[str, torch.Tensor] = {}
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-    for name, module in model.named_modules():
-        if "language_model" in name and name.endswith(tuple(targets)):
-            outputs, inputs = module.weight.shape
-            down = torch.randn(_RANK, inputs, generator=generator) / inputs**0.5
-            up = torch.randn(outputs, _RANK, generator=generator) / _RANK
-            module.weight += up @ down
-            stem = f"base_model.model.{name}"
-            tensors |= {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up}
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -1,0 +1,101 @@
+"""`sglang-cohere check-gpu`, rehearsed on the emulated GPU."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from sglang_cohere import read_results
+from sglang_cohere.capacity import GIB
+from sglang_cohere.cli.main import run
+from sglang_cohere.evals.gpu.check import device, speed
+from sglang_cohere.evals.gpu.check.steps import STEPS, run_step
+from sglang_cohere.evals.random_model import COMMAND_R7B
+from sglang_cohere.spec import parse_spec
+from support.emulated_gpu import emulating
+
+FLAGS = ["--attention-backend", "triton", "--dtype", "float32"]
+IN_CI = ("moe", "r7b-speed", "32k-requests")
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    def emulated(fault=""):
+        for name, value in emulating(fault).items():
+            monkeypatch.setenv(name, value)
+
+    return emulated
+
+
+def results_of(outcome):
+    print(*outcome.checks, sep="\n")
+    return {check.name: check.result for check in outcome.checks}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        pytest.param(step, marks=[pytest.mark.slow] * (step not in IN_CI))
+        for step in STEPS
+        if step != "kernels"
+    ],
+)
+def test_step_passes_and_claims_no_speed_without_a_gpu(emulated, tmp_path, step):
+    emulated()
+    results = results_of(run_step(step, tmp_path, FLAGS))
+    if STEPS[step].startswith("speed"):
+        assert set(results.values()) == {"skipped"}
+    else:
+        assert results.pop("CUDA graphs") == "skipped"
+        assert set(results.values()) == {"passed"}
+        assert {"mixed batch", "reused slots"} <= results.keys()
+
+
+@pytest.mark.slow
+def test_step_fails_on_a_window_that_is_one_key_short(emulated, tmp_path):
+    emulated("short window in decode")
+    results = results_of(run_step("dense", tmp_path, FLAGS))
+    assert results["prefill past the window"] == "passed"
+    assert results["decode past the window"] == results["reused slots"] == "failed"
+
+
+def test_command_carries_on_after_a_failing_step_and_leaves_one_report(emulated, tmp_path):
+    emulated()
+    command = [sys.executable, "-m", "sglang_cohere", "check-gpu", "--minutes", "30"]
+    command += ["--only", "kernels", "dense", "--no-such-flag"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    (file,) = tmp_path.rglob("*.json")
+    (report,) = read_results(file)
+    assert {check["result"] for check in report["steps"]["kernels"]["checks"]} == {"passed"}
+    assert "unrecognized arguments: --no-such-flag" in "".join(
+        report["steps"]["dense"]["figures"]["log"]
+    )
+    assert "rehearsal" in report["machine"]["GPU"]
+    assert not report["passed"]
+
+
+def test_step_that_runs_out_of_time_fails_and_leaves_no_process(emulated, tmp_path, capsys):
+    emulated()
+    before = set(psutil.Process().children(recursive=True))
+    flags = ["--only", "dense", "--minutes", "0.02", "--output", str(tmp_path / "report.json")]
+    assert run(["check-gpu", *flags]) == 1
+    assert "ran out of time" in capsys.readouterr().out
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_command_says_so_where_there_is_no_gpu(tmp_path):
+    with pytest.raises(RuntimeError, match="sees no GPU"):
+        run(["check-gpu", "--output", str(tmp_path / "report.json")])
+
+
+@pytest.mark.parametrize(("gibibytes", "r7b", "north"), [(78, 32, 13), (23, 8, None)])
+def test_models_are_as_deep_as_the_card_allows(monkeypatch, gibibytes, r7b, north):
+    monkeypatch.setattr(device, "is_rehearsal", lambda: False)
+    monkeypatch.setattr(device, "free_bytes", lambda: gibibytes * GIB)
+    assert speed._fitted(COMMAND_R7B, 0.25)["num_hidden_layers"] == r7b
+    if north:
+        assert speed._fitted(speed._NORTH, 0.25)["num_hidden_layers"] == north
+    assert speed._target("cell", 1.1, 1.15, "").result == "missed"
+    assert speed._bytes_read(parse_spec(COMMAND_R7B)) == pytest.approx(2 * 8.03e9, rel=0.001)
