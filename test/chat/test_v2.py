@@ -7,6 +7,7 @@ import time
 import cohere
 import pytest
 
+from sglang_cohere.chat.v2.request import ChatRequest
 from sglang_cohere.evals.pictures import data_url, picture
 from support.chat import CITY, QUESTION, TOOLS, action
 
@@ -177,3 +178,10 @@ def test_generation_stops_when_the_client_leaves(chatting):
             return
         time.sleep(0.2)
     pytest.fail("The request was not aborted.")
+
+
+def test_routers_fields_are_taken(chatting):
+    partner = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 2**63}
+    body = {"messages": QUESTION, "max_tokens": 1, **partner}
+    assert ChatRequest.model_validate(body).routing().items() >= partner.items()
+    assert chatting.post("/v2/chat", body).status_code == 200

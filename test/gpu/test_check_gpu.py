@@ -15,7 +15,8 @@ from sglang_cohere.evals.random_model import COMMAND_R7B
 from sglang_cohere.spec import parse_spec
 from support.emulated_gpu import emulating
 
-FLAGS = ["--attention-backend", "triton", "--dtype", "float32"]
+# PyTorch stands in for this backend, and is far quicker than Triton's interpreter.
+FLAGS = ["--attention-backend", "fa3", "--dtype", "float32"]
 IN_CI = ("moe", "r7b-speed", "32k-requests")
 
 
@@ -55,7 +56,7 @@ def test_step_passes_and_claims_no_speed_without_a_gpu(emulated, tmp_path, step)
 @pytest.mark.slow
 def test_step_fails_on_a_window_that_is_one_key_short(emulated, tmp_path):
     emulated("short window in decode")
-    results = results_of(run_step("dense", tmp_path, FLAGS))
+    results = results_of(run_step("dense", tmp_path, [*FLAGS, "--attention-backend", "triton"]))
     assert results["prefill past the window"] == "passed"
     assert results["decode past the window"] == results["reused slots"] == "failed"
 

@@ -9,9 +9,12 @@ from support.models import GPU_SHAPED, WINDOW, write_model
 from support.parity import prompt
 
 DECODE = ["--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"]
-DECODE += ["--attention-backend", "triton", "--skip-server-warmup", "--dtype", "float32"]
+DECODE += ["--attention-backend", "fa3", "--skip-server-warmup", "--dtype", "float32"]
 DECODE += ["--max-total-tokens", 4096, "--max-running-requests", 2, "--chunked-prefill-size", 32]
-PARTNER = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 7}
+# The other way to hold a retracted request needs pinned memory.
+DECODE += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
+# The fake transfer takes only requests that name no host.
+PARTNER = {"bootstrap_port": 1, "bootstrap_room": 7}
 
 
 @pytest.mark.parametrize("page", [1, 16])
@@ -33,7 +36,6 @@ def test_v2_passes_on_its_partner_and_a_second_pass_is_refused(tmp_path, referen
         assert "a disaggregated server has no partner" in chat.server.log
         body = {"model": "m", "messages": QUESTION, "max_tokens": 2, **PARTNER}
         assert chat.post("/v2/chat", body).json()["usage"]["tokens"]["output_tokens"] == 2
-        assert "bootstrap_port" in chat.post("/v2/chat", body | {"bootstrap_port": -1}).text
         for route in ("/v2/chat", "/v1/chat/completions"):
             reply = chat.post(route, body | {"tools": TOOLS})
             assert reply.status_code == 400

@@ -14,6 +14,10 @@ from sglang_cohere.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
 
 logger = logging.getLogger(__name__)
 
+# A decode server moves a retracted request to host pools of a fifth the size, where its window
+# must fit.
+_LEAST_DECODE_WINDOWS = 6
+
 
 class WindowPoolConfigurator(HybridSWAPoolConfigurator):
     def __init__(self, kv_setup: Any) -> None:
@@ -90,11 +94,12 @@ def _adapt_to_transfers(plan: PoolPlan) -> tuple[PoolPlan, str]:
             return dataclasses.replace(plan, ratio=1, requests=None), reason
         if plan.requests:
             arriving = transfers.disaggregation_decode_extra_slots or 0
+            requests = max(plan.requests + arriving, _LEAST_DECODE_WINDOWS)
             # A request also reserves slots for its reply as it arrives.
             needs = dataclasses.replace(
                 plan.needs, reserved_tokens=transfers.num_reserved_decode_tokens
             )
-            plan = dataclasses.replace(plan, needs=needs, requests=plan.requests + arriving)
+            plan = dataclasses.replace(plan, needs=needs, requests=requests)
     if get_memory().enable_hierarchical_cache:
         reason = " The host cache is divided in the same way, so the request limit is not applied."
         return dataclasses.replace(plan, requests=None), reason

@@ -92,7 +92,9 @@ def lora(folder: Path, flags: list[str]) -> Outcome:
 
 def fp8(folder: Path, flags: list[str]) -> Outcome:
     model = write_random_model(folder / "model", DENSE)
-    return _check(model, ["--quantization", "fp8", _MIXED, *flags])
+    # SGLang's FP8 takes only 16-bit activations, and Triton's interpreter only these.
+    dtype = ["--dtype", "float16"] if device.is_rehearsal() else []
+    return _check(model, ["--quantization", "fp8", _MIXED, *flags, *dtype])
 
 
 def ngram(folder: Path, flags: list[str]) -> Outcome:

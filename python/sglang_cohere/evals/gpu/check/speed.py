@@ -58,7 +58,8 @@ def long_contexts(folder: Path, flags: list[str]) -> Outcome:
     room = (memory - gpu_reserve(spec, memory, _CHUNK, LONG_REQUEST)) * GIB - _bytes_read(spec)
     pool = {"tp_size": 1, "chunked_prefill_size": _CHUNK, "page_size": 1, "kv_cache_dtype": "auto"}
     pool["bytes"] = GIB // 4 if device.is_rehearsal() else int(room)
-    own = [*_MADE_UP, "--disable-cuda-graph", "--context-length", LONG_REQUEST, *flags]
+    own = [*_MADE_UP, "--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
+    own += ["--context-length", LONG_REQUEST, *flags]
     found = long_requests(spec, _write(folder, config), own, pool)
     detail = f"{found['ours']} at once, and {found['plain']} in a plain pool of equal bytes"
     check = _target("requests", found["ours"] / max(found["plain"], 1), LEAST_REQUESTS, detail)
