@@ -29,6 +29,8 @@ def pytest_configure(config):
     # Servers import their scripted logit processor and the emulated GPU from here.
     folders = [str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+    # Servers share the cores with the tests and each other, which a spinning thread would hold.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     # All other tests are of the CPU platform, which a visible GPU would switch off.
     if config.getoption("markexpr") != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

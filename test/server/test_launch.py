@@ -1,10 +1,13 @@
+import os
 import re
+import signal
 import time
 
 import psutil
 import pytest
 
 from sglang_cohere.cpu.library import active_library
+from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import StartError, serve
 from support.models import write_model
@@ -34,6 +37,16 @@ def test_missing_half_of_a_merged_matrix_stops_the_start(tmp_path):
     path = write_model(tmp_path, SMALL, lambda tensors: tensors.pop(name))
     with pytest.raises(StartError, match=f"The checkpoint lacks {name}"), serve(path):
         pass
+
+
+def test_server_that_stops_later_has_its_log_in_the_error(tmp_path):
+    def ask_a_stopped_server():
+        with serve(write_model(tmp_path, SMALL), "--skip-server-warmup") as server:
+            os.killpg(server.pid, signal.SIGKILL)
+            server.generate([5, 6], 1)
+
+    with pytest.raises(RequestError, match=r"(?s)No answer.*log ends.*fired up"):
+        ask_a_stopped_server()
 
 
 @pytest.mark.slow

@@ -98,9 +98,10 @@ class Chatting:
         from support.script import Script
 
         script = self.tokenizer.encode(text, add_special_tokens=False)
+        closers = self.tokenizer.convert_tokens_to_ids(list('"}]:{'))
         return {
             "custom_logit_processor": Script.to_str(),
-            "custom_params": {"script": script, **others},
+            "custom_params": {"script": script, "closers": closers, **others},
         }
 
     @functools.cached_property

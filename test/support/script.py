@@ -15,4 +15,7 @@ class Script(CustomLogitProcessor):
             for token in own["later" if is_later else "script"][len(request.output_ids) :][:1]:
                 row[token] += 2000
             row[_END_OF_TURN] += 1000
+            # Within a grammar, random weights would write blanks for a thousand tokens.
+            for place, token in enumerate(own.get("closers", [])):
+                row[token] += 900 - 100 * place
         return logits

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.evals.client import Client
+from sglang_cohere.evals.client import Client, RequestError
 from sglang_cohere.evals.process_group import process_group
 from sglang_cohere.plugin import needs_our_platform
 
@@ -24,8 +24,7 @@ _LOG_LINES_SHOWN = 30
 
 class StartError(RuntimeError):
     def __init__(self, reason: str, log: str) -> None:
-        tail = "\n".join(log.splitlines()[-_LOG_LINES_SHOWN:])
-        super().__init__(f"{reason} Its log ends:\n{tail}")
+        super().__init__(_with_tail(reason, log))
         self.log = log
 
 
@@ -88,7 +87,13 @@ def serve_command(
         server = Server(port, process, Path(log.name), ready_line, api_key)
         if wait:
             server.wait_until_ready(start_seconds)
-        yield server
+        try:
+            yield server
+        except RequestError as error:
+            if error.status:
+                raise
+            # The log is about to be deleted, and only it says why the server stopped.
+            raise RequestError(_with_tail(str(error), server.log)) from None
 
 
 @contextlib.contextmanager
@@ -102,6 +107,10 @@ def serve_stock(model: str | Path, *flags: object) -> Iterator[Server]:
         if OUR_BANNER in server.log:
             raise RuntimeError("Our class serves where SGLang's own should.")
         yield server
+
+
+def _with_tail(reason: str, log: str) -> str:
+    return "\n".join([f"{reason} Its log ends:", *log.splitlines()[-_LOG_LINES_SHOWN:]])
 
 
 def _is_open(port: int) -> bool:

@@ -44,7 +44,7 @@ MOE: Mapping[str, Any] = {
     "num_hidden_layers": 3,
     "prefix_dense_intermediate_size": 512,
     "num_experts": 8,
-    # Rounding now and then swaps a token's last choice, which matters little when it is the seventh.
+    # Rounding now and then swaps a token's last choice. As the seventh, that matters little.
     "num_experts_per_tok": 7,
     "num_shared_experts": 1,
     "sliding_window": _WINDOW,
