@@ -1,5 +1,6 @@
 """`sglang-cohere check-gpu`, rehearsed on the emulated GPU."""
 
+import os
 import subprocess
 import sys
 
@@ -25,6 +26,8 @@ def emulated(monkeypatch):
     def emulated(fault=""):
         for name, value in emulating(fault).items():
             monkeypatch.setenv(name, value)
+        # The steps look for other plugins than ours, to leave them on for SGLang's own class.
+        monkeypatch.syspath_prepend(os.environ["PYTHONPATH"].split(os.pathsep)[0])
 
     return emulated
 

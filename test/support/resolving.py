@@ -51,7 +51,9 @@ def _resolve(path, flags, plugin, removed, env):
     os.environ.update(env)
     if removed:
         owner, name = pkgutil.resolve_name(removed.rpartition(".")[0]), removed.rpartition(".")[2]
-        function = getattr(owner, name)
+        # A class may have the function from a mixin.
+        owner = next(one for one in getattr(owner, "__mro__", [owner]) if name in vars(one))
+        function = vars(owner)[name]
         delattr(owner, name)
     _load_plugins(plugin)
     if removed:

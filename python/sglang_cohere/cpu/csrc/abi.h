@@ -118,7 +118,7 @@ struct Attention {
   double scale;
   double key_scale, value_scale;  // The cache holds keys and values divided by these.
   int64_t both_ways;              // Whether a query sees all later keys too.
-  int64_t invariant;               // Whether a query must get the same bits in any batch.
+  int64_t invariant;              // Whether a query must get the same bits in any batch.
 };
 
 // Which tokens may be drawn from one row of probabilities.
