@@ -15,6 +15,7 @@ from support.models import write_config
 STORED = Path(__file__).parents[1] / "stored"
 # For each file, a path into its records and what lies there.
 KNOWN = {
+    "gpu-check.v1.json": ((0, "steps", "moe", "figures", "attention backend"), "fa3"),
     "gpu-servers.v1.json": ((0, "engines", "sglang-cohere", "long requests", "ours"), 6),
     "mmlu-answer.v1.jsonl": ((1, "answer"), "B"),
     "mmlu-run.v1.jsonl": ((1, "latency"), 0.087),
