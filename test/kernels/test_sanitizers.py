@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
-# The row is said to be longer than it is.
+# The row is said to be longer than it is. It ends where a vector does, since the sanitizer has no
+# name for a load that is only partly outside.
 OVERRUN = """
 import sys, torch
 from sglang_cohere.cpu.abi import DTYPES, Library, Rows
-row, draw, token = torch.ones(1000), torch.ones(4).double(), torch.zeros(1).long()
+row, draw, token = torch.ones(1024), torch.ones(4).double(), torch.zeros(1).long()
 rows = Rows(row.data_ptr(), 1, 1100, 1100, DTYPES[torch.float32])
 Library("sanitized", sys.argv[1]).call("sc_sample", rows, draw.data_ptr(), token.data_ptr())
 """
