@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import sglang  # noqa: F401 (It loads our platform, which must not be half imported then.)
 
 from sglang_cohere import plugin
 from sglang_cohere.cpu import platform
