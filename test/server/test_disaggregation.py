@@ -1,6 +1,7 @@
 """A decode server on the emulated GPU. SGLang's fake transfer stands for its prefill partner."""
 
 import pytest
+from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 
 from sglang_cohere.evals.server import serve
 from support.chat import COMMAND_R_TEMPLATES, QUESTION, TOOLS, chatting_with
@@ -13,8 +14,8 @@ DECODE += ["--attention-backend", "fa3", "--skip-server-warmup", "--dtype", "flo
 DECODE += ["--max-total-tokens", 4096, "--max-running-requests", 2, "--chunked-prefill-size", 32]
 # The other way to hold a retracted request needs pinned memory.
 DECODE += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
-# The fake transfer takes only requests that name no host.
-PARTNER = {"bootstrap_port": 1, "bootstrap_room": 7}
+# This host is only a marker for the fake transfer, which opens no connection.
+PARTNER = {"bootstrap_host": FAKE_BOOTSTRAP_HOST, "bootstrap_port": 1, "bootstrap_room": 7}
 
 
 @pytest.mark.parametrize("page", [1, 16])
