@@ -93,6 +93,8 @@ def _serve_launches():
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for module in _IMPORTED:
         importlib.import_module(module)
+    # It must find the process's title before a child replaces its environment.
+    importlib.import_module("setproctitle").getproctitle()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while request := _receive(channel):
         _fork(_launch, channel, *request)
