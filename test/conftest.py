@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.chat", "support.exported", "support.servers"]
+pytest_plugins = ["support.chat", "support.checkpoints.exported", "support.servers"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=HealthCheck

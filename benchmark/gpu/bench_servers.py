@@ -1,7 +1,12 @@
 """Compares our server with SGLang's own class and with vLLM. See docs/gpu.md."""
 
-from sglang_cohere.evals.gpu.servers import main
-from sglang_cohere.exits import run_command
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from harness.gpu.servers import main
+from sglang_cohere.cli.exits import run_command
 
 if __name__ == "__main__":
     run_command(main)

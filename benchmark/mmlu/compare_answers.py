@@ -3,16 +3,19 @@
 import argparse
 import dataclasses
 import operator
+import sys
 from pathlib import Path
 
 from transformers.utils import cached_file
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from harness.letters import reference_predictions, saved_tokenizer
 from sglang_cohere import read_results
-from sglang_cohere.evals.mmlu.letters import reference_predictions, saved_tokenizer
+from sglang_cohere.cli.exits import run_command
 from sglang_cohere.evals.mmlu.prompts import Item
 from sglang_cohere.evals.mmlu.scores import scores_by_category
 from sglang_cohere.evals.reference import Reference
-from sglang_cohere.exits import run_command
 
 LEAST_AGREEMENT = 97
 

@@ -2,24 +2,27 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from sglang_cohere.evals.mmlu.download import ensure_data
-from sglang_cohere.evals.mmlu.files import LETTERS
-from sglang_cohere.evals.mmlu.letters import (
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from harness.letters import (
     reference_letter_logprobs,
     saved_tokenizer,
     served_letter_logprobs,
 )
+from sglang_cohere.cli.exits import run_command
+from sglang_cohere.evals.mmlu.download import ensure_data
+from sglang_cohere.evals.mmlu.files import LETTERS
 from sglang_cohere.evals.mmlu.prompts import load_items, sample
 from sglang_cohere.evals.mmlu.scores import scores_by_category
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import serve
 from sglang_cohere.evals.twin import DEFAULT_SOURCE, ensure_twin
-from sglang_cohere.exits import run_command
 
 FLOAT32_TOLERANCE = 1e-3
 BFLOAT16_ERROR_RATIO = 2

@@ -1,7 +1,12 @@
 """Overloads a server with mixed traffic, and checks it throughout. See docs/operations.md."""
 
-from sglang_cohere.evals.soak.command import main
-from sglang_cohere.exits import run_command
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from harness.soak.command import main
+from sglang_cohere.cli.exits import run_command
 
 if __name__ == "__main__":
     run_command(main)

@@ -1,7 +1,12 @@
 """Times the server against this CPU's limits and against its peers. See docs/performance.md."""
 
-from sglang_cohere.evals.speed.command import main
-from sglang_cohere.exits import run_command
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from harness.speed.command import main
+from sglang_cohere.cli.exits import run_command
 
 if __name__ == "__main__":
     run_command(main)

@@ -1,7 +1,12 @@
 """Times each quantised format on this CPU. See docs/performance.md."""
 
-from sglang_cohere.evals.speed.formats import main
-from sglang_cohere.exits import run_command
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from harness.speed.formats import main
+from sglang_cohere.cli.exits import run_command
 
 if __name__ == "__main__":
     run_command(main)

@@ -4,7 +4,7 @@ import statistics
 import subprocess
 import sys
 
-from sglang_cohere.exits import run_command
+from sglang_cohere.cli.exits import run_command
 
 # The launcher imports its arguments before it loads plugins.
 PROGRAM = """

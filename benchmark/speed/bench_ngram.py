@@ -5,10 +5,10 @@ import contextlib
 import statistics
 import time
 
+from sglang_cohere.cli.exits import run_command
 from sglang_cohere.evals.client import Client
 from sglang_cohere.evals.server import serve
 from sglang_cohere.evals.twin import DEFAULT_SOURCE, ensure_twin
-from sglang_cohere.exits import run_command
 
 DOCUMENT = (
     "The lighthouse on Varrow Point was built in 1871, after three cargo ships were lost in one "

@@ -3,20 +3,24 @@
 import argparse
 import io
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import torch
 import transformers
 from PIL import Image
 
-from sglang_cohere.cache import cache_folder
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from harness.speed.report import describe_machine
+from sglang_cohere.cli.exits import run_command
 from sglang_cohere.cpu.threads import claim_cores
 from sglang_cohere.evals.pictures import data_url, picture, saved
 from sglang_cohere.evals.random_model import R7B_EIGHTH
 from sglang_cohere.evals.random_vision import COMMAND_A_TOWER, vision_config, write_vision_model
 from sglang_cohere.evals.server import serve
-from sglang_cohere.evals.speed.report import describe_machine
-from sglang_cohere.exits import run_command
+from sglang_cohere.weights.cache import cache_folder
 
 TARGET = 1.3
 # Twelve tiles and a thumbnail.

@@ -1,6 +1,6 @@
 """Serves Cohere's open models on stock SGLang. These names are the whole public Python API."""
 
-from sglang_cohere.results import ResultError, read_results
+from sglang_cohere.evals.results import ResultError, read_results
 from sglang_cohere.spec import ConfigError, ModelSpec, parse_spec
 from sglang_cohere.weights.config_file import read_config
 

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 def register() -> None:
     from sglang.srt import platforms
 
-    from sglang_cohere.host import hooks, quantization
+    from sglang_cohere.host import hooks
+    from sglang_cohere.host.launch import quantization
 
     # Our CPU platform has hooks too, and SGLang applies only those that it knows by now.
     _ = platforms.current_platform
@@ -20,20 +21,18 @@ def register() -> None:
 
 
 def hooks_for_every_launch() -> list["Hook"]:
-    from sglang_cohere.host import (
+    from sglang_cohere.host.chat import hooks as chat
+    from sglang_cohere.host.http import request_checks, tokenizer
+    from sglang_cohere.host.launch import (
         arguments,
         checkpoint_files,
         config,
-        pool,
         quantization,
-        rank_weights,
         registry,
-        request_checks,
         signals,
-        speculation,
-        tokenizer,
     )
-    from sglang_cohere.host.chat import hooks as chat
+    from sglang_cohere.host.model import rank_weights
+    from sglang_cohere.host.scheduler import pool, speculation
 
     modules = [arguments, checkpoint_files, config, pool, quantization, registry, request_checks]
     modules += [chat, rank_weights, signals, speculation, tokenizer]
@@ -42,10 +41,10 @@ def hooks_for_every_launch() -> list["Hook"]:
 
 def choose_platform() -> str | None:
     """Names our CPU platform, unless SGLang has a device or a CPU engine of its own."""
-    from sglang_cohere.host.other_entrances import watch_arguments
+    from sglang_cohere.host.launch.other_entrances import watch_arguments
 
     watch_arguments(register)
-    return "sglang_cohere.cpu.platform.CpuPlatform" if needs_our_platform() else None
+    return "sglang_cohere.host.cpu.platform.CpuPlatform" if needs_our_platform() else None
 
 
 def needs_our_platform() -> bool:

@@ -9,16 +9,16 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.cpu.matrix import Part
-from sglang_cohere.cpu.repack import repack
+from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.evals.checkpoint import read_tensors as read_safetensors
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
 from sglang_cohere.weights.gguf.files import is_cohere_gguf, parts_of
 from sglang_cohere.weights.gguf.folder import ensure_folder, read_tensors
-from support.exported import read_checkpoint
-from support.gguf_models import quantise_with_llama_cpp, write_gguf, write_values
+from support.checkpoints.exported import read_checkpoint
+from support.checkpoints.gguf_models import quantise_with_llama_cpp, write_gguf, write_values
 from support.models import BLOCKY, BLOCKY_COMMAND_R, write_model
 
 TEXT = "In 1871, Zoe\u0308 paid 90817263€ — didn't she?\r\n\n  多少钱 <|END_OF_TURN_TOKEN|> 🙂"

@@ -5,15 +5,15 @@ import logging
 import pytest
 import torch
 
-from sglang_cohere.cpu import repack as repacking
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.cpu.matrix import Part
+from sglang_cohere.cpu.matrices import repack as repacking
+from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix
 from sglang_cohere.evals.checkpoint import read_tensors
-from sglang_cohere.quantised import QuantisedMatrix
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.names import EMBEDDING
-from support.export import LEFT_OUT, RECIPES
-from support.exported import read_checkpoint
+from support.checkpoints.export import LEFT_OUT, RECIPES
+from support.checkpoints.exported import read_checkpoint
 
 DOWN = "model.layers.2.mlp.down_proj"
 # These have no layout of their own.

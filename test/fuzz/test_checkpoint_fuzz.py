@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.cpu.matrix import Part
-from sglang_cohere.cpu.repack import repack
+from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix
+from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.evals.checkpoint import read_tensors
-from sglang_cohere.quantised import QuantisedMatrix
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.choice import naming_format, read_matrices, reader_for
@@ -22,9 +22,9 @@ from sglang_cohere.weights.gguf import folder as gguf_folder
 from sglang_cohere.weights.gguf.config import config_of
 from sglang_cohere.weights.gguf.files import Header, is_cohere_gguf, read_header
 from sglang_cohere.weights.gguf.tokenizer import write_tokenizer
-from support.export import RECIPES
-from support.exported import read_checkpoint
-from support.gguf_models import write_gguf
+from support.checkpoints.export import RECIPES
+from support.checkpoints.exported import read_checkpoint
+from support.checkpoints.gguf_models import write_gguf
 from support.models import BLOCKY, write_model
 from support.mutations import damaged_bytes, damaged_json
 

@@ -8,11 +8,11 @@ import psutil
 import pytest
 
 from sglang_cohere import read_results
-from sglang_cohere.capacity import GIB
 from sglang_cohere.cli.main import run
-from sglang_cohere.evals.gpu.check import device, speed
-from sglang_cohere.evals.gpu.check.steps import STEPS, run_step
+from sglang_cohere.evals.gpu_check import device, speed
+from sglang_cohere.evals.gpu_check.steps import STEPS, run_step
 from sglang_cohere.evals.random_model import COMMAND_R7B
+from sglang_cohere.sizing.capacity import GIB
 from sglang_cohere.spec import parse_spec
 from support.emulated_gpu import emulating
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_cohere.evals.gpu.block import Layer, Shape
+from sglang_cohere.evals.gpu_check.layer import Layer, Shape
 from sglang_cohere.evals.random_model import COMMAND_R7B
 from sglang_cohere.gpu import reference, self_check
 from sglang_cohere.gpu.heads import prepare_heads

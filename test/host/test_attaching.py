@@ -5,9 +5,9 @@ import pytest
 import sglang  # noqa: F401 (It loads our platform, which must not be half imported then.)
 
 from sglang_cohere import plugin
-from sglang_cohere.cpu import platform
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host import registry
+from sglang_cohere.host.cpu import platform
+from sglang_cohere.host.launch import registry
 from support.models import write_config
 from support.resolving import resolve
 

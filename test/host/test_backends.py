@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host.speculation import check_speculation
+from sglang_cohere.host.model.windows import window_arguments
+from sglang_cohere.host.scheduler.speculation import check_speculation
 from sglang_cohere.host.version import sglang_is_before_1_0
-from sglang_cohere.host.windows import window_arguments
 from support.models import write_config
 from support.resolving import resolve
 

@@ -10,11 +10,11 @@ from sglang_cohere.evals.checkpoint import read_tensors
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.gguf import folder as gguf_folder
 from sglang_cohere.weights.names import EMBEDDING, sources_of
-from support.export import LEFT_OUT
-from support.gguf_models import write_gguf, write_moe_gguf
+from support.checkpoints.export import LEFT_OUT
+from support.checkpoints.gguf_models import write_gguf, write_moe_gguf
+from support.checkpoints.rearranged import with_experts, with_tower
 from support.gpu_loading import load_as_on_a_gpu
 from support.models import BLOCKY, BLOCKY_MOE, write_model
-from support.rearranged import with_experts, with_tower
 
 SPEC = parse_spec(BLOCKY)
 PLAIN = "UnquantizedLinearMethod"

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from sglang_cohere.evals.random_model import COMMAND_R7B
-from sglang_cohere.host.memory_check import SETTING
+from sglang_cohere.host.launch.memory_check import SETTING
 from support.models import write_config
 from support.resolving import resolve
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
 
-from sglang_cohere.host.outputs import wanted_tails
+from sglang_cohere.host.model.outputs import wanted_tails
 
 PREFILL = {
     "forward_mode": ForwardMode.EXTEND,

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_cohere.host import pool_configurator
-from sglang_cohere.pool_plan import PoolPlan, SlidingNeeds
+from sglang_cohere.host.scheduler import pool_configurator
+from sglang_cohere.sizing.pool_plan import PoolPlan, SlidingNeeds
 
 PLAN = PoolPlan(1, 3, SlidingNeeds(window=4096, chunk_tokens=4096), ratio=0.69, requests=4)
 

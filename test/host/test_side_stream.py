@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_cohere.host import side_stream
+from sglang_cohere.host.model import side_stream
 
 
 @pytest.fixture

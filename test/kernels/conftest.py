@@ -46,9 +46,9 @@ def library(request, tmp_path_factory):
 def _guarded_weights(request, monkeypatch):
     """AddressSanitizer guards what malloc gives, and not a mapping."""
     if request.config.getoption("sanitize"):
-        for module in ("matrix", "coded_matrix"):
+        for module in ("packed", "coded"):
             monkeypatch.setattr(
-                f"sglang_cohere.cpu.{module}.huge_zeros",
+                f"sglang_cohere.cpu.matrices.{module}.huge_zeros",
                 lambda shape, dtype: torch.zeros(shape, dtype=dtype),
             )
 

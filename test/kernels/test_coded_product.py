@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import DTYPES, FACTOR_DTYPES, Finish
-from sglang_cohere.cpu.matrix import Part
-from sglang_cohere.cpu.repack import repack
-from sglang_cohere.quantised import CodedRows, Coding, Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.quantised import CodedRows, Coding, Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.repack import repack
 
 FP8 = Coding(8, is_fp8=True)
 SMALL_TABLE = Coding(4, table=(0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -7.5))

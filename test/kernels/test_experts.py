@@ -12,10 +12,10 @@ from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import Finish
 from sglang_cohere.cpu.attention import PagedBatch, attend_within_tiles
 from sglang_cohere.cpu.experts import PackedExperts
-from sglang_cohere.cpu.matrix import PackedMatrix, Part
+from sglang_cohere.cpu.matrices.onednn import LEAST_TOKENS, OneDnnMatrix
+from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
+from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.cpu.norm import Norm
-from sglang_cohere.cpu.onednn import LEAST_TOKENS, OneDnnMatrix
-from sglang_cohere.cpu.storage import Storage
 from sglang_cohere.spec import ExpertsSpec
 
 HIDDEN, WIDTH = 52, 37
@@ -32,7 +32,7 @@ def build(library, spec, storage, held=None):
 
     router = draw(spec.count, HIDDEN)
     experts = [(draw(WIDTH, HIDDEN), draw(WIDTH, HIDDEN), draw(HIDDEN, WIDTH)) for _ in router]
-    with mock.patch("sglang_cohere.cpu.storage.active_library", return_value=library):
+    with mock.patch("sglang_cohere.cpu.matrices.storage.active_library", return_value=library):
         layer = PackedExperts(spec, storage, HIDDEN, held, range(WIDTH))
         layer.gate.weight.weight_loader(None, router)
         for index in held:

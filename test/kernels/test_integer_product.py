@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import DTYPES
-from sglang_cohere.cpu.matrix import Part
-from sglang_cohere.cpu.quantising_matrix import QuantisingMatrix
-from sglang_cohere.cpu.storage import LAYOUTS
+from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
+from sglang_cohere.cpu.matrices.storage import LAYOUTS
 
 ours = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from sglang_cohere.cpu import reference, storage
+from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import Finish
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.cpu.matrix import Part
+from sglang_cohere.cpu.matrices import storage
+from sglang_cohere.cpu.matrices.onednn import LEAST_TOKENS, OneDnnMatrix
+from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.norm import Norm
-from sglang_cohere.cpu.onednn import LEAST_TOKENS, OneDnnMatrix
 
 
 @pytest.mark.parametrize("finish", Finish)

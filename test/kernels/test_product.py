@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import DTYPES, Finish
-from sglang_cohere.cpu.matrix import PackedMatrix, Part
+from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
 from sglang_cohere.cpu.norm import Norm
 
 dtypes = st.sampled_from(list(DTYPES))

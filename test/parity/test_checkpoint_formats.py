@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import StartError, serve
 from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
-from support.exported import run_exporters
-from support.gguf_models import quantise_with_llama_cpp, write_gguf, write_values
+from support.checkpoints.exported import run_exporters
+from support.checkpoints.gguf_models import quantise_with_llama_cpp, write_gguf, write_values
 from support.models import BLOCKY, BLOCKY_COMMAND_R, WINDOW, soften, write_model
 from support.parity import BFLOAT16_MEAN_ERROR, INT4_MEAN_ERROR, ask, errors, prompt
 from support.servers import CHUNK

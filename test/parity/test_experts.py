@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from sglang_cohere.evals.gpu.collectives import count_all_reduces
-from sglang_cohere.evals.peers.gguf_files import ensure_gguf
-from sglang_cohere.evals.peers.llama import LlamaEngine
+from harness.gpu.collectives import count_all_reduces
+from harness.peers.gguf_files import ensure_gguf
+from harness.peers.llama import LlamaEngine
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import serve
+from support.checkpoints.rearranged import with_experts
 from support.emulated_gpu import emulating
 from support.models import BLOCKY_MOE, GPU_SHAPED, MOE, NORTH, WINDOW, soften, without, write_model
 from support.parity import (
@@ -20,7 +21,6 @@ from support.parity import (
     errors,
     prompt,
 )
-from support.rearranged import with_experts
 from support.servers import CHUNK, serving
 
 slow = pytest.mark.slow

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from sglang_cohere.evals.gpu.collectives import count_all_reduces
+from harness.gpu.collectives import count_all_reduces
 from sglang_cohere.host.version import sglang_is_before_1_0
 from support.emulated_gpu import emulating
 from support.models import COMMAND_R, GPU_SHAPED, WINDOW, write_config, write_model

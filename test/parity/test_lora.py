@@ -8,8 +8,8 @@ import pytest
 from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.reference import Reference
+from support.checkpoints.exported import make_adapters, run_exporters
 from support.emulated_gpu import emulating
-from support.exported import make_adapters, run_exporters
 from support.models import BLOCKY, COMMAND_R, GPU_SHAPED, MOE, soften, write_model
 from support.parity import INT4_MEAN_ERROR, ask, assert_parity, errors, prompt
 from support.servers import lora_flags, serving

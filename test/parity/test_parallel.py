@@ -6,7 +6,7 @@ import re
 import psutil
 import pytest
 
-from sglang_cohere.evals.gpu.collectives import count_all_reduces
+from harness.gpu.collectives import count_all_reduces
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import serve_stock
 from support.models import COMMAND_R, SEVEN_LAYERS, soften, write_model

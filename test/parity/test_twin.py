@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from sglang_cohere.evals.mmlu.letters import (
+from harness.letters import (
     reference_letter_logprobs,
     saved_tokenizer,
     served_letter_logprobs,

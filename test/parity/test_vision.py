@@ -11,8 +11,9 @@ from PIL import Image
 from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.pictures import data_url, picture, saved
 from sglang_cohere.evals.reference import Reference
+from support.checkpoints.exported import make_adapters
+from support.checkpoints.rearranged import with_tower
 from support.emulated_gpu import emulating
-from support.exported import make_adapters
 from support.images import ask_about, assert_sees, image_errors
 from support.models import (
     AYA_VISION,
@@ -24,7 +25,6 @@ from support.models import (
     write_model,
 )
 from support.parity import BFLOAT16_MEAN_ERROR, INT4_MEAN_ERROR, INT8_MEAN_ERROR, assert_matches
-from support.rearranged import with_tower
 from support.servers import CHUNK, serving
 
 slow = pytest.mark.slow

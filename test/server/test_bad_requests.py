@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 import requests
 
-from sglang_cohere import limits
+from sglang_cohere.chat import limits
 from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.pictures import data_url, picture
 from support.parity import ask, assert_parity, prompt

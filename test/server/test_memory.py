@@ -7,11 +7,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sglang_cohere.capacity import Deployment
 from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import R7B_EIGHTH, SMALL, write_random_model
 from sglang_cohere.evals.server import serve
-from sglang_cohere.pool_plan import SlidingNeeds
+from sglang_cohere.sizing.capacity import Deployment
+from sglang_cohere.sizing.pool_plan import SlidingNeeds
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.names import checkpoint_shapes
 from sglang_cohere.weights.shards import Stage

@@ -1,8 +1,8 @@
 import pytest
 
+from harness.soak.command import faults_of, main
+from harness.soak.model import SoakModel
 from sglang_cohere import read_results
-from sglang_cohere.evals.soak.command import faults_of, main
-from sglang_cohere.evals.soak.model import SoakModel
 
 HEALTHY = {"minutes": 30, "counts": {"retracted": 1}, "held_slots": [0, 0]}
 HEALTHY |= {"times_seen_full": {"global": 1, "sliding": 1}, "resident_mib": [900] + [1000] * 5}

@@ -85,7 +85,7 @@ def sglangs_fraction(path, gibibytes, flags):
     from sglang.srt.arg_groups import memory_hook
     from sglang.srt.arg_groups.model_override_base import resolving_view
 
-    from sglang_cohere.host import cpu_defaults
+    from sglang_cohere.host.cpu import defaults as cpu_defaults
 
     memory_hook.get_device_memory_capacity = lambda *_: gibibytes * 1024
     cpu_defaults._MEM_FRACTION = None

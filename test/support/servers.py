@@ -13,8 +13,8 @@ from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import Server, serve
 from sglang_cohere.spec import GLOBAL, SLIDING
+from support.checkpoints.exported import make_adapters
 from support.emulated_gpu import emulating
-from support.exported import make_adapters
 from support.models import COMMAND_A_PLUS, SEVEN_LAYERS, without, write_model
 from support.warm_launcher import COLD, WarmLauncher
 

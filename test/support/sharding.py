@@ -44,7 +44,7 @@ def load_each_rank(path):
     load_plugins()
     arguments = resolved_arguments(path, ["--attention-backend", "triton", "--tp-size", "8"])
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
-    from sglang_cohere.host.runtime import current_runtime
+    from sglang_cohere.host.model.runtime import current_runtime
     from sglang_cohere.models.cohere2 import CohereModel
     from sglang_cohere.weights.loading import load_checkpoint
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_cohere.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
+from sglang_cohere.sizing.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
 
 layers = st.integers(1, 60)
 

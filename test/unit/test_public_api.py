@@ -9,7 +9,7 @@ import pytest
 import sglang_cohere
 from sglang_cohere import ResultError, read_results
 from sglang_cohere.evals.random_model import COMMAND_R7B
-from sglang_cohere.results import VERSIONS
+from sglang_cohere.evals.results import VERSIONS
 from support.models import write_config
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from sglang_cohere.limits import MOST_DOCUMENTS, MOST_TOOLS, check_nesting
+from sglang_cohere.chat.limits import MOST_DOCUMENTS, MOST_TOOLS, check_nesting
 
 
 class Document(NamedTuple):

@@ -8,13 +8,13 @@ from typing import Any
 from sglang_cohere.chat.conversation import Conversation
 from sglang_cohere.chat.events import Citation, Reply
 from sglang_cohere.chat.grammar import grammar_for
+from sglang_cohere.chat.limits import check_text_length
 from sglang_cohere.chat.markers import CHATBOT, CLOSERS, OPENERS, START_THINKING, Generation
 from sglang_cohere.chat.parser import ReplyFormat, ReplyParser
 from sglang_cohere.chat.sources import Sources
 from sglang_cohere.chat.template_inputs import messages_for, variables_for, without_tools
 from sglang_cohere.chat.templates import Template, Templates
 from sglang_cohere.chat.tokens import PromptTokenizer, Shield
-from sglang_cohere.limits import check_text_length
 
 TRUST_SETTING = "SGLANG_COHERE_TRUST_CONTROL_TOKENS"
 _MARKER = re.compile("|".join(map(re.escape, OPENERS + CLOSERS)))

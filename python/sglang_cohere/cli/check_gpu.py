@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from sglang_cohere.evals.gpu.check.steps import STEPS
+from sglang_cohere.evals.gpu_check.steps import STEPS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace, launch_flags: Sequence[str]) -> int:
     """Returns 1 when a check fails. A missed target for speed is reported, and is no failure."""
     if not 0 < args.minutes < 10_000:
         raise ValueError(f"--minutes must be a positive number, not {args.minutes}.")
-    from sglang_cohere.evals.gpu.check.schedule import check_gpu
+    from sglang_cohere.evals.gpu_check.schedule import check_gpu
 
     steps = [step for step in STEPS if step in args.only]
     report = check_gpu(steps, launch_flags, 60 * args.minutes, args.output)

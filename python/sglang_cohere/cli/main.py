@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sglang_cohere.cli import check_gpu, plan, verify
-from sglang_cohere.exits import run_command
+from sglang_cohere.cli.exits import run_command
 
 
 def main() -> NoReturn:

@@ -8,10 +8,10 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from sglang_cohere.capacity import GIB, QUANTISED_BITS, Deployment, Widths, gpu_reserve
-from sglang_cohere.host.windows import keeps_hybrid_pool, window_arguments
-from sglang_cohere.pool_plan import SlidingNeeds
-from sglang_cohere.results import stamped
+from sglang_cohere.evals.results import stamped
+from sglang_cohere.host.model.windows import keeps_hybrid_pool, window_arguments
+from sglang_cohere.sizing.capacity import GIB, QUANTISED_BITS, Deployment, Widths, gpu_reserve
+from sglang_cohere.sizing.pool_plan import SlidingNeeds
 from sglang_cohere.spec import ModelSpec, parse_spec
 from sglang_cohere.weights.config_file import read_config
 from sglang_cohere.weights.shards import Shard, Stage
@@ -113,7 +113,7 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
 def _stages(spec: ModelSpec, count: int) -> tuple[Stage, ...]:
     if count == 1:
         return (Stage(spec, range(len(spec.layers))),)
-    from sglang_cohere.host.stages import stages_of  # Importing SGLang takes seconds.
+    from sglang_cohere.host.model.stages import stages_of  # Importing SGLang takes seconds.
 
     return stages_of(spec, count)
 

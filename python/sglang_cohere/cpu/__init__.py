@@ -1,1 +1,1 @@
-"""The CPU platform and its kernels."""
+"""The CPU kernels and their references. Nothing here imports SGLang."""

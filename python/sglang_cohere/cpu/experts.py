@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from sglang_cohere.cpu import abi
 from sglang_cohere.cpu.abi import Finish
-from sglang_cohere.cpu.matrix import Part
+from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.quantised import Weights
+from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.cpu.norm import Norm, describe_norm
-from sglang_cohere.cpu.storage import Storage
-from sglang_cohere.quantised import Weights
 from sglang_cohere.spec import ExpertsSpec
 
 # Every expert sees these, so more would make loading take as long as a very long prompt.

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from sglang_cohere.cpu.abi import Finish, Library
 from sglang_cohere.cpu.attention import PagedBatch, attend
-from sglang_cohere.cpu.coded_matrix import CodedMatrix
 from sglang_cohere.cpu.heads import bind_heads
-from sglang_cohere.cpu.matrix import PackedMatrix, Part
+from sglang_cohere.cpu.matrices.coded import CodedMatrix
+from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
+from sglang_cohere.cpu.matrices.quantised import Coding
+from sglang_cohere.cpu.matrices.quantising import IntegerLayout, QuantisingMatrix
 from sglang_cohere.cpu.norm import Norm
-from sglang_cohere.cpu.quantising_matrix import IntegerLayout, QuantisingMatrix
-from sglang_cohere.quantised import Coding
 
 # Of the largest result. The bfloat16 dot product rounds its inputs; the portable kernels do not.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 2e-3}

@@ -10,9 +10,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
-from sglang_cohere.cache import new_folder
 from sglang_cohere.evals.checkpoint import read_tensors, write_checkpoint
 from sglang_cohere.spec import parse_spec
+from sglang_cohere.weights.cache import new_folder
 from sglang_cohere.weights.names import EMBEDDING, HEAD, checkpoint_shapes
 
 _SPECIAL_TOKENS = {"pad_token": "<PAD>", "bos_token": "<BOS_TOKEN>", "eos_token": "<EOS_TOKEN>"}

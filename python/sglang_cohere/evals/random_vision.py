@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from sglang_cohere.cache import new_folder
 from sglang_cohere.evals.checkpoint import write_checkpoint
 from sglang_cohere.evals.random_model import random_tensors, write_byte_tokenizer
 from sglang_cohere.spec import parse_spec
+from sglang_cohere.weights.cache import new_folder
 
 _IMAGE_TOKENS = {
     "image_token": "<|IMG_PATCH|>",

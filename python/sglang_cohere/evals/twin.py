@@ -21,9 +21,9 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor
 
-from sglang_cohere.cache import cache_folder, new_folder
 from sglang_cohere.evals.checkpoint import interleave_rotary_pairs, read_tensors, write_checkpoint
 from sglang_cohere.spec import GLOBAL, SLIDING, parse_spec
+from sglang_cohere.weights.cache import cache_folder, new_folder
 from sglang_cohere.weights.config_file import read_config
 from sglang_cohere.weights.names import EMBEDDING, checkpoint_shapes
 

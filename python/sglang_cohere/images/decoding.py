@@ -4,7 +4,7 @@ import io
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from sglang_cohere.limits import MOST_PIXELS
+from sglang_cohere.chat.limits import MOST_PIXELS
 
 # Pillow knows more, some of them through other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")

@@ -9,7 +9,7 @@ from sglang.srt.layers.rotary_embedding import get_rope
 from torch import Tensor, nn
 
 from sglang_cohere.gpu.heads import prepare_heads
-from sglang_cohere.host.runtime import Runtime
+from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.layers.linear import linear_options
 from sglang_cohere.layers.norm import Norm
 from sglang_cohere.spec import ModelSpec

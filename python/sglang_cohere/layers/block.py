@@ -5,17 +5,17 @@ from typing import Any
 from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from torch import Tensor, nn
 
-from sglang_cohere.host.runtime import Runtime
-from sglang_cohere.host.side_stream import SideStream
-from sglang_cohere.host.stages import make_stage_layers
-from sglang_cohere.layers.adapted_block import AdaptedBlock
+from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.host.model.side_stream import SideStream
+from sglang_cohere.host.model.stages import make_stage_layers
 from sglang_cohere.layers.attention import Attention
-from sglang_cohere.layers.fused_block import FusedBlock
-from sglang_cohere.layers.joined_block import JoinedBlock
 from sglang_cohere.layers.mlp import Mlp
 from sglang_cohere.layers.norm import Norm
+from sglang_cohere.layers.packed.block import JoinedBlock
+from sglang_cohere.layers.packed.lora_block import AdaptedBlock
+from sglang_cohere.layers.packed.workspace import Workspace
 from sglang_cohere.layers.stream import Stream
-from sglang_cohere.layers.workspace import Workspace
+from sglang_cohere.layers.triton.block import FusedBlock
 from sglang_cohere.spec import ModelSpec
 
 

@@ -10,8 +10,8 @@ from sglang.srt.layers.moe.utils import RoutingMethodType
 from torch import Tensor, nn
 
 from sglang_cohere.gpu import reference, routing
-from sglang_cohere.host.runtime import Runtime
-from sglang_cohere.host.side_stream import SideStream
+from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.host.model.side_stream import SideStream
 from sglang_cohere.layers.mlp import Mlp
 from sglang_cohere.spec import ExpertsSpec, ModelSpec
 

@@ -11,7 +11,7 @@ import torch
 from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from torch import Tensor
 
-from sglang_cohere.host.outputs import rows_of_tails, wanted_tails
+from sglang_cohere.host.model.outputs import rows_of_tails, wanted_tails
 from sglang_cohere.layers.norm import Norm
 from sglang_cohere.layers.stream import Stream
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sglang_cohere.host.runtime import Runtime
+from sglang_cohere.host.model.runtime import Runtime
 
 
 def linear_options(

@@ -12,7 +12,7 @@ from sglang.srt.layers.linear import (
 )
 from torch import Tensor, nn
 
-from sglang_cohere.host.runtime import Runtime
+from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.layers.linear import linear_options
 from sglang_cohere.spec import ModelSpec
 

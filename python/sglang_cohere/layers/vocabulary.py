@@ -5,8 +5,8 @@ from typing import Any
 from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from sglang_cohere.cpu.vocabulary import PackedVocabulary
-from sglang_cohere.host.runtime import Runtime
+from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.layers.packed.vocabulary import PackedVocabulary
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.names import EMBEDDING
 

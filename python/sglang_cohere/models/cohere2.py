@@ -10,16 +10,16 @@ from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from torch import Tensor, nn
 
 from sglang_cohere.cpu.memory import release_freed_memory
-from sglang_cohere.host.banner import announce
-from sglang_cohere.host.config import spec_of
-from sglang_cohere.host.model_hooks import attach_for
-from sglang_cohere.host.outputs import captured_layers, is_prompt
-from sglang_cohere.host.runtime import Runtime, current_runtime, current_window
-from sglang_cohere.host.weight_reading import read_rows
-from sglang_cohere.host.weight_stream import for_runtime, forget_mlx_names, stack_gguf_experts
+from sglang_cohere.host.launch.banner import announce
+from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.host.model.calibration import calibrating, skip_calibration
+from sglang_cohere.host.model.outputs import captured_layers, is_prompt
+from sglang_cohere.host.model.runtime import Runtime, current_runtime, current_window
+from sglang_cohere.host.model.served import attach_for
+from sglang_cohere.host.model.weight_reading import read_rows
+from sglang_cohere.host.model.weight_stream import for_runtime, forget_mlx_names, stack_gguf_experts
 from sglang_cohere.layers import last_layer
 from sglang_cohere.layers.block import make_blocks
-from sglang_cohere.layers.calibration import calibrating, skip_calibration
 from sglang_cohere.layers.norm import Norm
 from sglang_cohere.layers.stream import Stream
 from sglang_cohere.layers.vocabulary import make_embedding, make_head, table_for_draft

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_cohere.host.images import embed_with_images, mark_tiles
+from sglang_cohere.host.http.images import embed_with_images, mark_tiles
 from sglang_cohere.layers.vision.operations import Operations
 from sglang_cohere.layers.vision.projector import Projector
 from sglang_cohere.layers.vision.tower import Tower

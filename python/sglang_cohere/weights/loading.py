@@ -7,7 +7,7 @@ import torch
 from sglang.srt.model_loader.weight_utils import default_weight_loader, maybe_remap_kv_scale_name
 from torch import Tensor, nn
 
-from sglang_cohere.quantised import QuantisedMatrix, Weights
+from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix, Weights
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.reader import Reader

@@ -2,7 +2,8 @@ import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
-from sglang_cohere.host import cpu_defaults, hooks
+from sglang_cohere.host import hooks
+from sglang_cohere.host.cpu import defaults as cpu_defaults
 
 
 class EmulatedGpu(CpuDeviceMixin, SRTPlatform):

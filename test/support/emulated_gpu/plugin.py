@@ -65,7 +65,11 @@ def _replace_libraries(*_, **__):
         _fill(f"{_ATTENTION}.aiter_backend", **libraries.AITER)
         _fill("torch.cuda", is_current_stream_capturing=lambda: False)
     # A CPU's streams do nothing, but the code that forks and joins them runs.
-    _fill("sglang_cohere.host.side_stream", is_cuda=lambda: True, get_is_capture_mode=lambda: True)
+    _fill(
+        "sglang_cohere.host.model.side_stream",
+        is_cuda=lambda: True,
+        get_is_capture_mode=lambda: True,
+    )
     if get_parallel().moe_ep_size > 1:
         _skip_other_ranks_experts()
     if get_spec().speculative_algorithm:
@@ -112,13 +116,13 @@ class _OnCpu(TorchFunctionMode):
 
 
 def _tell_triton_decode(window):
-    from sglang_cohere.host import windows
+    from sglang_cohere.host.model import windows
 
     windows.window_arguments = lambda right, *_: windows.WindowArguments(right, window or right)
 
 
 def _allow_trees():
-    from sglang_cohere.host import speculation
+    from sglang_cohere.host.scheduler import speculation
 
     speculation.verifies_trees = lambda _: True
 

@@ -20,7 +20,7 @@ from sglang_cohere.evals.mmlu.scores import (
     published_scores,
     scores_by_category,
 )
-from sglang_cohere.results import stamped, write_result
+from sglang_cohere.evals.results import stamped, write_result
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from sglang_cohere.cache import cache_folder, new_folder
 from sglang_cohere.evals.mmlu.files import DataError
+from sglang_cohere.weights.cache import cache_folder, new_folder
 
 SETTING = "SGLANG_COHERE_MMLU_DIR"
 _REPOSITORY, _ARCHIVE = "cais/mmlu", "data.tar"

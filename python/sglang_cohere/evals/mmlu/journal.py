@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sglang_cohere.cache import cache_folder
 from sglang_cohere.evals.mmlu.prompts import Item
+from sglang_cohere.weights.cache import cache_folder
 
 # A server that differs in one of these may answer otherwise.
 _SETTINGS = (

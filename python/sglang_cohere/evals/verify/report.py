@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from sglang_cohere.results import write_result
+from sglang_cohere.evals.results import write_result
 
 _CELL, _MARGIN = 56, 72
 

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_serving
 from sglang_cohere.chat.markers import Generation
 from sglang_cohere.chat.turn import TurnMaker
 from sglang_cohere.host.chat.manager import NO_SECOND_PASS, is_disaggregated
-from sglang_cohere.host.config import spec_of
+from sglang_cohere.host.launch.config import spec_of
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from sglang_cohere.chat.v2.replies import ReplyView
 from sglang_cohere.chat.v2.request import ChatRequest
 from sglang_cohere.host.chat.reading import ChunkReader
 from sglang_cohere.host.chat.requests import remember_turn
-from sglang_cohere.host.seeds import honours_seeds
+from sglang_cohere.host.cpu.seeds import honours_seeds
 
 _PROBLEMS_SHOWN = 3
 

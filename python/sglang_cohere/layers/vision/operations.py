@@ -11,8 +11,8 @@ from torch.nn import functional
 from sglang_cohere.cpu.abi import Finish
 from sglang_cohere.cpu.attention import attend_within_tiles
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.cpu.linear import PackedLinear
-from sglang_cohere.host.runtime import Runtime
+from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.layers.packed.linear import PackedLinear
 
 
 class Operations:

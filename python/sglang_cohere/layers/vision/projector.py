@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sglang_cohere.host.stages import gather_columns
+from sglang_cohere.host.model.stages import gather_columns
 from sglang_cohere.layers.vision.operations import Operations
 from sglang_cohere.spec import VisionSpec
 

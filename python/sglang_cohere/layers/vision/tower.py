@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix, Weights
 from sglang_cohere.layers.vision.operations import Operations
-from sglang_cohere.quantised import QuantisedMatrix, Weights
 from sglang_cohere.spec import VisionSpec
 
 

@@ -6,7 +6,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from sglang_cohere.quantised import CodedRows, Coding, Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.quantised import CodedRows, Coding, Factor, QuantisedMatrix
 from sglang_cohere.weights.formats.bits import bit_planes, unpack_bits
 from sglang_cohere.weights.formats.reader import Reader, Stored
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sglang_cohere.cache import cache_folder, new_folder
+from sglang_cohere.weights.cache import cache_folder, new_folder
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.gguf.config import FLOAT_TYPES, config_of
 from sglang_cohere.weights.gguf.files import StoredTensor, parts_of, read_header

@@ -1,0 +1,1 @@
+"""What the benchmark scripts share. The wheel does not ship it."""

@@ -1,0 +1,156 @@
+"""The same checkpoints as GGUF files, quantised by llama.cpp itself."""
+
+import ctypes
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+
+from harness.peers.llama import quiet_llama
+from sglang_cohere.evals.checkpoint import interleave_rotary_pairs, read_tensors
+from sglang_cohere.spec import ModelSpec, parse_spec
+from sglang_cohere.weights.cache import cache_folder, new_folder
+
+_FILE = "model.gguf"
+_FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
+_Stored = tuple[str, np.ndarray, gguf.GGMLQuantizationType]
+
+
+def ensure_gguf(checkpoint: Path, kind: str) -> Path:
+    """A Cohere2 or Llama checkpoint in one of llama.cpp's file types, with no tokenizer."""
+    folder = _folder(checkpoint, kind)
+    if not folder.exists():
+        with new_folder(folder) as staging:
+            if kind in _FLOAT_DTYPES:
+                _write(staging / _FILE, _config(checkpoint), _converted(checkpoint, kind))
+            else:
+                _quantise(ensure_gguf(checkpoint, "F16"), staging / _FILE, kind)
+    return folder / _FILE
+
+
+def ensure_repeated_gguf(checkpoint: Path, part: Path, kind: str) -> Path:
+    """The file for a checkpoint that repeats the layers and vocabulary of `part`."""
+    folder, config, small = _folder(checkpoint, kind), _config(checkpoint), _config(part)
+
+    def tensors() -> Iterator[_Stored]:
+        for tensor in gguf.GGUFReader(ensure_gguf(part, kind)).tensors:
+            name, data = tensor.name, tensor.data
+            if name.startswith("blk."):
+                _, first, rest = name.split(".", 2)
+                layers = range(int(first), config["num_hidden_layers"], small["num_hidden_layers"])
+                yield from ((f"blk.{index}.{rest}", data, tensor.tensor_type) for index in layers)
+            else:
+                copies = config["vocab_size"] // small["vocab_size"]
+                yield (
+                    name,
+                    np.tile(data, (copies, 1)) if data.ndim == 2 else data,
+                    tensor.tensor_type,
+                )
+
+    if not folder.exists():
+        with new_folder(folder) as staging:
+            _write(staging / _FILE, config, tensors())
+    return folder / _FILE
+
+
+def _folder(checkpoint: Path, kind: str) -> Path:
+    return cache_folder() / "gguf" / f"{checkpoint.name}-{kind}"
+
+
+def _config(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / "config.json").read_text())
+
+
+def _converted(checkpoint: Path, kind: str) -> Iterator[_Stored]:
+    config = _config(checkpoint)
+    is_llama = config["model_type"] == "llama"
+    architecture = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.COHERE2
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    if "num_experts" in config:
+        # The package does not know this architecture yet, but has its names under another.
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DEEPSEEK2, config["num_hidden_layers"])
+        names.mapping |= gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]).mapping
+    for name, tensor in _with_stacked_experts(dict(read_tensors(checkpoint)), config):
+        if is_llama and name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensor = interleave_rotary_pairs(tensor, _head_dim(config))
+        renamed = str(names.get_name(name, try_suffixes=[".weight"]))
+        if tensor.dim() == 1 or name.endswith("mlp.gate.weight"):
+            yield renamed, tensor.float().numpy(), gguf.GGMLQuantizationType.F32
+        else:
+            data = tensor.to(_FLOAT_DTYPES[kind]).view(torch.uint8).numpy()
+            yield renamed, data, gguf.GGMLQuantizationType[kind]
+
+
+def _with_stacked_experts(
+    tensors: dict[str, torch.Tensor], config: dict[str, Any]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors.items():
+        if ".experts.0." in name:
+            each = (
+                name.replace(".experts.0.", f".experts.{n}.") for n in range(config["num_experts"])
+            )
+            yield name.replace(".experts.0.", ".experts."), torch.stack([tensors[n] for n in each])
+        elif ".experts." not in name:
+            yield name, tensor
+
+
+def _head_dim(config: dict[str, Any]) -> int:
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _write(file: Path, config: dict[str, Any], tensors: Iterable[_Stored]) -> None:
+    writer = gguf.GGUFWriter(file, config["model_type"].replace("_", ""))
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(
+        config.get("prefix_dense_intermediate_size", config["intermediate_size"])
+    )
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_rope_dimension_count(_head_dim(config))
+    writer.add_rope_freq_base(config["rope_theta"])
+    if "rms_norm_eps" in config:
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    else:
+        writer.add_layer_norm_eps(1e-5)
+    if "num_experts" in config:
+        _add_experts(writer, parse_spec(config))
+    if config["model_type"] != "llama":
+        writer.add_logit_scale(config["logit_scale"])
+        writer.add_sliding_window(config["sliding_window"] + 1)  # It counts the token's own key.
+    for name, data, kind in tensors:
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_experts(writer: Any, spec: ModelSpec) -> None:
+    assert spec.experts
+    gating = gguf.ExpertGatingFuncType
+    writer.add_key_length(spec.head_dim)
+    writer.add_value_length(spec.head_dim)
+    writer.add_sliding_window_pattern([bool(layer.window) for layer in spec.layers])
+    writer.add_leading_dense_block_count(len(spec.experts.dense_layers))
+    writer.add_expert_feed_forward_length(spec.intermediate_size)
+    writer.add_expert_count(spec.experts.count)
+    writer.add_expert_used_count(spec.experts.active)
+    writer.add_expert_shared_count(spec.experts.shared)
+    writer.add_expert_weights_norm(spec.experts.normalise)
+    writer.add_expert_gating_func(gating.SIGMOID if spec.experts.sigmoid else gating.SOFTMAX)
+
+
+def _quantise(source: Path, file: Path, kind: str) -> None:
+    llama = quiet_llama()
+    settings = llama.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama.llama_model_quantize(bytes(source), bytes(file), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not quantise {source} to {kind}.")

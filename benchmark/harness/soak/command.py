@@ -1,0 +1,123 @@
+"""Runs the soak, watches the server's pools and memory, and judges the whole."""
+
+import argparse
+import re
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from harness.soak.model import ADAPTERS, SoakModel
+from harness.soak.traffic import GLOBAL_POOL, SLIDING_POOL, Traffic
+from sglang_cohere.evals.results import write_result
+from sglang_cohere.evals.server import Server, serve
+
+# Together they ask for several times what the pools hold.
+_CLIENTS = 48
+_MOST_GROWTH = 1.01
+# A shorter run is all warm-up.
+_LEAST_MINUTES_FOR_MEMORY = 10
+_FULL = 0.9
+_FLAGS = {
+    "--dtype": "float32",
+    "--max-total-tokens": GLOBAL_POOL,
+    "--swa-full-tokens-ratio": SLIDING_POOL / GLOBAL_POOL,
+    "--chunked-prefill-size": 128,
+    "--schedule-conservativeness": 0.1,
+    "--max-loras-per-batch": 3,
+    "--decode-log-interval": 1,
+}
+_SETTINGS = {"SGLANG_VLM_CACHE_SIZE_MB": "1", "SGLANG_SWA_EVICTION_INTERVAL": "8"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 1 after any fault."""
+    parser = argparse.ArgumentParser(description="Other flags go to the launcher.")
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--checked-share", type=float, default=0.1, help="of replies (0.1)")
+    parser.add_argument("--json", type=Path, default=Path("results/soak.json"))
+    args, flags = parser.parse_known_args(argv)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        model = SoakModel(Path(folder))
+        flags = [*(part for flag in _FLAGS.items() for part in map(str, flag)), *flags]
+        flags += ["--enable-metrics", "--lora-paths", *(f"{n}={model.path / n}" for n in ADAPTERS)]
+        with serve(model.path, *flags, is_admin=True, env=_SETTINGS) as server:
+            result = soak(server, Traffic(server.url, model, args.checked_share), args.minutes)
+    write_result(args.json, "soak", result)
+    print(*(f"{name}: {value}" for name, value in result.items()), sep="\n")
+    return 1 if result["faults"] else 0
+
+
+def soak(server: Server, traffic: Traffic, minutes: float) -> dict[str, Any]:
+    stop, end = threading.Event(), time.monotonic() + 60 * minutes
+    clients = [
+        threading.Thread(target=traffic.send_until, args=(stop, seed), daemon=True)
+        for seed in range(_CLIENTS)
+    ]
+    for client in clients:
+        client.start()
+    memory, filled = [], {"global": 0, "sliding": 0}
+    try:
+        while not stop.wait(0.5) and time.monotonic() < end:
+            memory.append(_resident_bytes(server))
+            used = _gauges(server, "full_token_usage", "swa_token_usage")
+            if max(used) > _FULL:
+                filled["global" if used[0] > used[1] else "sliding"] += 1
+        stop.set()
+        for client in clients:
+            client.join()
+        held = _held_slots(server)
+    except RuntimeError as error:
+        raise RuntimeError(f"{error} The server's log ends:\n{server.log[-3000:]}") from error
+    result: dict[str, Any] = {"minutes": minutes, "counts": dict(traffic.counts)}
+    result |= {"largest_error": traffic.largest_error, "times_seen_full": filled}
+    result |= {"held_slots": held, "resident_mib": _medians(memory)}
+    return {**result, "faults": traffic.faults or faults_of(result)}
+
+
+def faults_of(result: dict[str, Any]) -> list[str]:
+    _, warm, *_, last = result["resident_mib"]
+    is_long = result["minutes"] >= _LEAST_MINUTES_FOR_MEMORY
+    checks = {
+        "KV slots are still held": any(result["held_slots"]),
+        f"Memory grew from {warm} to {last} MiB": is_long and last > _MOST_GROWTH * warm,
+        "No request was retracted": not result["counts"].get("retracted"),
+        "A pool never filled": not all(result["times_seen_full"].values()),
+    }
+    return [fault for fault, is_so in checks.items() if is_so]
+
+
+def _held_slots(server: Server) -> list[float]:
+    """In each pool, with no request running and the prefix cache empty."""
+    server.flush_cache()
+    sizes = _gauges(server, "max_total_num_tokens", "max_total_num_tokens_swa")
+    for _ in range(40):  # An idle scheduler renews its gauges every 30 seconds.
+        free = _gauges(server, "kv_available_tokens", "swa_available_tokens")
+        if free == sizes:
+            break
+        time.sleep(1)
+    return [size - count for size, count in zip(sizes, free, strict=True)]
+
+
+def _gauges(server: Server, *names: str) -> list[float]:
+    values = dict(re.findall(r"^sglang:(\w+)\{.*\} (\S+)$", server.text("/metrics"), re.MULTILINE))
+    return [float(values.get(name, "nan")) for name in names]
+
+
+def _resident_bytes(server: Server) -> int:
+    launcher = psutil.Process(server.pid)
+    return sum(one.memory_info().rss for one in (launcher, *launcher.children(recursive=True)))
+
+
+def _medians(samples: list[int], parts: int = 6) -> list[int]:
+    """Of each sixth of the run, in MiB. The first is the warm-up."""
+    size = len(samples) // parts
+    runs = (samples[part * size : (part + 1) * size] or [0] for part in range(parts))
+    return [round(statistics.median(run) / 2**20) for run in runs]

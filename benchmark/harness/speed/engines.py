@@ -1,0 +1,92 @@
+"""The engines that are timed, at each width of weights."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from harness.peers.prefix_caching import CachingEngine
+from harness.peers.process import run_remotely
+from sglang_cohere.evals.loads import KV_TOKENS, Engine, Prompts
+from sglang_cohere.evals.server import Server, serve, serve_stock
+
+OURS = "sglang-cohere"
+WIDTHS = ("bf16", "int8", "int4")
+PEERS = ("llama.cpp", "sglang-stock", "transformers", "vllm")
+LLAMA_INT4 = ("Q4_0", "Q4_K_M")
+Starter = Callable[[], contextlib.AbstractContextManager[Engine]]
+
+
+class ServerEngine(CachingEngine):
+    """Timed at the client, so HTTP, scheduling and sampling all count."""
+
+    def __init__(self, server: Server, settings: str) -> None:
+        self.server, self.pid, self._settings = server, server.pid, settings
+
+    def settings(self) -> str:
+        return self._settings
+
+    def generate(self, prompts: Prompts, new_tokens: int) -> None:
+        self.server.generate(prompts, new_tokens)
+
+    def forget(self) -> None:
+        self.server.flush_cache()
+
+
+@contextlib.contextmanager
+def our_server(path: Path, width: str, *others: str) -> Iterator[Engine]:
+    flags = ["--max-total-tokens", str(KV_TOKENS), *others]
+    flags += ["--quantization", width] if width != "bf16" else []
+    with serve(path, *flags) as server:
+        yield ServerEngine(server, " ".join(flags))
+
+
+@contextlib.contextmanager
+def _stock_class(path: Path) -> Iterator[Engine]:
+    with serve_stock(path, "--max-total-tokens", KV_TOKENS) as server:
+        yield ServerEngine(server, "SGLang's model file on our platform and attention kernels")
+
+
+@dataclass(frozen=True)
+class Lineup:
+    checkpoint: Path
+    gguf_file: Callable[[str], Path]
+    peers: tuple[str, ...]
+    thin_gguf_file: Callable[[], Path]
+    vllm_python: str | None
+    llama_int4: tuple[str, ...] = LLAMA_INT4
+
+    def absent_peers(self) -> list[str]:
+        present = {"llama.cpp": importlib.util.find_spec("llama_cpp"), "vllm": self.vllm_python}
+        return [peer for peer in self.peers if not present.get(peer, True)]
+
+    def starters(self, width: str) -> Mapping[str, Starter]:
+        """Ours first, then the peers that have this width."""
+        path, common = self.checkpoint, (torch.get_num_threads(), KV_TOKENS)
+        peers = [peer for peer in self.peers if peer not in self.absent_peers()]
+        starters: dict[str, Starter] = {OURS: functools.partial(our_server, path, width)}
+        for kind in _llama_kinds(width, self.llama_int4) if "llama.cpp" in peers else ():
+            arguments = (str(self.gguf_file(kind)), *common, str(self.thin_gguf_file()))
+            starters[f"llama.cpp {kind}"] = functools.partial(
+                run_remotely, "llama:TunedLlamaEngine", *arguments
+            )
+        plain: dict[str, Starter] = {
+            "sglang-stock": lambda: _stock_class(path),
+            "transformers": lambda: run_remotely(
+                "hugging_face:TransformersEngine", str(path), *common
+            ),
+            "vllm": lambda: run_remotely(
+                "vllm_cpu:VllmEngine", str(path), *common, python=str(self.vllm_python)
+            ),
+        }
+        return starters | {name: plain[name] for name in peers if name in plain and width == "bf16"}
+
+
+def _llama_kinds(width: str, int4: tuple[str, ...]) -> tuple[str, ...]:
+    if width == "bf16":
+        return ("BF16",) if torch.cpu._is_avx512_bf16_supported() else ("F16",)
+    return ("Q8_0",) if width == "int8" else int4

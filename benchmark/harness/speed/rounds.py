@@ -1,0 +1,91 @@
+"""Starts the engines of one width, and has them take turns so that noise hits all alike."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from harness.speed.engines import OURS, ServerEngine, Starter
+from harness.speed.limits import measure_limits, weight_bytes
+from harness.speed.memory import PeakMemory
+from harness.speed.results import EngineResult, WidthResult
+from sglang_cohere.evals.loads import LONG_LOADS, PREFILL, SHORT_LOADS, Engine, Load
+from sglang_cohere.spec import ModelSpec
+
+# A peer that prefills this many times slower than we do could take hours. It gets one short round.
+_HOPELESS, _HOPELESS_STEPS = 6, 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: ModelSpec
+    rounds: int
+    long_rounds: int
+    steps: int
+    one_at_a_time: bool
+
+
+def measure_width(width: str, starters: Mapping[str, Starter], plan: Plan) -> WidthResult:
+    result = WidthResult(width)
+    for names in [[name] for name in starters] if plan.one_at_a_time else [list(starters)]:
+        with contextlib.ExitStack() as stack:
+            running = {name: _start(stack, starters[name], name, result) for name in names}
+            engines = {name: engine for name, (engine, _) in running.items()}
+            if isinstance(ours := engines.get(OURS), ServerEngine):
+                usage = ours.server.get("/server_info")["internal_states"][0]["memory_usage"]
+                result.model_bytes = weight_bytes(plan.spec, width) + usage["kvcache"] * 2**30
+            for index in range(plan.rounds):
+                if OURS in engines:
+                    result.limits.append(measure_limits())
+                _take_turns(engines, SHORT_LOADS, plan, index, result)
+            # llama.cpp's second model for the long decode is no part of its peak.
+            peaks = {name: memory.bytes for name, (_, memory) in running.items()}
+            for index in range(plan.long_rounds):
+                _take_turns(engines, LONG_LOADS, plan, index, result)
+                result.limits.append(measure_limits())
+            for name, (_, memory) in running.items():
+                result.engines[name].peak_bytes = peaks[name] if "llama" in name else memory.bytes
+    return result
+
+
+def idle_bytes(starter: Starter) -> int:
+    with contextlib.ExitStack() as stack:
+        _, memory = _start(stack, starter, "a tiny model", WidthResult("bf16"))
+        return memory.bytes
+
+
+def _start(
+    stack: contextlib.ExitStack, starter: Starter, name: str, result: WidthResult
+) -> tuple[Engine, PeakMemory]:
+    print(f"{result.width}: starting {name}", file=sys.stderr)
+    memory, started = PeakMemory(), time.perf_counter()
+    stack.enter_context(memory.watching())
+    engine = stack.enter_context(starter())
+    engine.prefill_and_decode([[3, 4, 5, 6]], 0)
+    result.engines[name] = EngineResult(engine.settings(), time.perf_counter() - started)
+    memory.started()
+    engine.prefill_and_decode([[3, 4], [5, 6]], 1)  # Warms up.
+    memory.sample()
+    return engine, memory
+
+
+def _take_turns(
+    engines: Mapping[str, Engine],
+    loads: tuple[Load, ...],
+    plan: Plan,
+    seed: int,
+    result: WidthResult,
+) -> None:
+    def keeps_up(name: str) -> bool:
+        theirs, ours = result.engines[name], result.engines[OURS]
+        return not theirs.speeds or theirs.median(PREFILL) * _HOPELESS > ours.median(PREFILL)
+
+    names = [name for name in engines if keeps_up(name)]
+    for load in loads:
+        for name in names:
+            steps = plan.steps if keeps_up(name) else _HOPELESS_STEPS
+            speeds = load.time(engines[name], plan.spec.vocab_size, steps, seed)
+            for cell, speed in speeds.items():
+                result.engines[name].speeds.setdefault(cell, []).append(speed)
+                print(f"{result.width}: {name}, {cell}: {speed:.3g}", file=sys.stderr)

@@ -1,0 +1,169 @@
+"""Weight matrices as codes with scales: csrc/integer_formats.h and csrc/fp8_arithmetic.h."""
+
+import ctypes
+import itertools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.matrices.packed import (
+    PANEL_WIDTH,
+    SECTION_PANELS,
+    PackedMatrix,
+    Part,
+    ceil_div,
+)
+from sglang_cohere.cpu.matrices.quantised import Coding
+from sglang_cohere.cpu.memory import huge_zeros
+
+_SECTION_WIDTH = SECTION_PANELS * PANEL_WIDTH
+# kZero of the two table formats in csrc/integer_formats.h.
+_TABLE_ZERO, _FINE_TABLE_ZERO = 16, 8192
+
+
+def groups_for(coding: Coding) -> tuple[int, ...]:
+    """The sizes that a kernel's group can have. A step of 5-bit codes is 32 inputs long."""
+    return (128, 64, 32) if coding.bits == 5 else (128, 64, 32, 16)
+
+
+class FactorTable(NamedTuple):
+    values: Tensor
+    """As csrc/factors.h draws it."""
+    span: int
+
+    def write(self, first_output: int, values: Tensor) -> None:
+        """Takes [output, span] from the start of a section on."""
+        table = self.values[first_output // _SECTION_WIDTH :]
+        whole, rest = divmod(len(values), _SECTION_WIDTH)
+        table[:whole] = values[: len(values) - rest].unflatten(0, (whole, _SECTION_WIDTH)).mT
+        if rest:
+            table[whole, :, :rest] = values[-rest:].T
+
+    def describe(self) -> abi.Factor:
+        rows = abi.rows_of(self.values.flatten(1), dtypes=abi.FACTOR_DTYPES)
+        return abi.Factor(rows, self.span.bit_length() - 1)
+
+
+class CodedMatrix(PackedMatrix):
+    """Holds given codes exactly. With `sources`, packed input i is column `sources[i]` of x."""
+
+    def __init__(
+        self,
+        library: abi.Library,
+        inputs: int,
+        parts: Mapping[str, Part],
+        coding: Coding,
+        group: int,
+        sources: Tensor | None = None,
+    ) -> None:
+        if coding.bits not in abi.INTEGER_DTYPES or group not in groups_for(coding):
+            raise ValueError(f"No kernel has {coding.bits}-bit weights in groups of {group}.")
+        self.coding, self.group = coding, group
+        self.width = ceil_div(inputs if sources is None else len(sources), group) * group
+        if sources is not None and (
+            len(sources) != self.width
+            or not torch.equal(sources[sources != inputs].sort().values, torch.arange(inputs))
+        ):
+            raise ValueError(f"The sources must fill whole groups with each of {inputs} inputs.")
+        super().__init__(library, inputs, parts, torch.uint8)
+        self.sources = None if sources is None else sources.to(torch.int32).contiguous()
+        self.scales: list[FactorTable] = []
+        self.offsets: list[FactorTable] = []
+
+    def new_table(self, dtype: torch.dtype, span: int) -> FactorTable:
+        """Zeros, for `scales` or `offsets`. One table may stand in both."""
+        if span < self.group or span.bit_count() != 1:
+            raise ValueError(f"A span of {span} is not a power of two of whole groups.")
+        shape = (self.panels // SECTION_PANELS, ceil_div(self.width, span), _SECTION_WIDTH)
+        return FactorTable(huge_zeros(shape, dtype), span)
+
+    def write_codes(self, first_output: int, codes: Tensor) -> None:
+        """Takes [output, packed input] bytes from the start of a panel on."""
+        padding = (0, self.width - codes.shape[1], 0, -len(codes) % PANEL_WIDTH)
+        if any(padding):
+            codes = torch.nn.functional.pad(codes, padding)
+        first = first_output // PANEL_WIDTH
+        panels = self.weight.data[first : first + len(codes) // PANEL_WIDTH]
+        codes = codes.contiguous()
+        if self.coding.is_fp8:
+            cells = codes.view(torch.int16)
+        else:
+            cells = _pack_words(codes.view(torch.int32), self.coding.bits)
+        lines = panels.flatten(1).view(cells.dtype).unflatten(1, (-1, PANEL_WIDTH))
+        lines.copy_(cells.unflatten(0, (-1, PANEL_WIDTH)).mT)
+
+    @property
+    def nbytes(self) -> int:
+        tables = {id(table): table.values.nbytes for table in self.scales + self.offsets}
+        return self.weight.nbytes + sum(tables.values())
+
+    @property
+    def alignment(self) -> int:
+        return self.group
+
+    def _steps_and_cell(self, dtype: torch.dtype) -> tuple[int, int]:
+        return self.width * self.coding.bits // 32, 4
+
+    def _as_source(self, rows: Tensor) -> Tensor:
+        raise TypeError("This matrix takes codes, not weights.")
+
+    def describe(self) -> abi.Packed:
+        coding, weight = self.coding, self.weight
+        dtype = abi.FP8_DTYPES[torch.float8_e4m3fn] if coding.is_fp8 else None
+        packed = abi.Packed(
+            weight.data_ptr(),
+            weight.stride(0),
+            dtype or abi.INTEGER_DTYPES[coding.bits],
+            self.group,
+            self.width,
+            tuple(table.describe() for table in self.scales),
+            tuple(table.describe() for table in self.offsets),
+            sources=None if self.sources is None else self.sources.data_ptr(),
+        )
+        if coding.table:
+            _describe_table(coding.table, packed)
+        elif not coding.is_fp8:
+            packed.lift = 2 ** (coding.bits - 1) - coding.zero
+        whole_numbers = not coding.table and not coding.is_fp8
+        if not self.scales or (self.offsets and not whole_numbers):
+            raise ValueError("Codes need scales, and only whole numbers can have offsets.")
+        if packed.lift and not self.offsets:
+            raise ValueError("Without offsets, a code's zero must lie in the middle of its range.")
+        return packed
+
+
+def _pack_words(quads: Tensor, bits: int) -> Tensor:
+    """From words of four codes to the words of a panel's lines."""
+    if bits == 8:
+        return quads
+    count, top_bits = bits // math.gcd(bits, 8), 8 - bits
+    parts = quads.unflatten(1, (-1, count * 8 // bits)).unbind(2)
+    lines = list(parts[:count])
+    for line, part in itertools.product(range(count), range(len(parts) - count)):
+        begin, end = (
+            max(part * bits, line * top_bits),
+            min((part + 1) * bits, (line + 1) * top_bits),
+        )
+        if begin < end:
+            field = (
+                parts[count + part] >> begin - part * bits & (2 ** (end - begin) - 1) * 0x01010101
+            )
+            lines[line] = lines[line] | field << bits + begin - line * top_bits
+    return torch.stack(lines, 2).flatten(1) if count > 1 else lines[0]
+
+
+def _describe_table(table: tuple[float, ...], packed: abi.Packed) -> None:
+    """Counts in the least entry where all are multiples of it, and else in 14 bits."""
+    least, most = min(abs(level) for level in table if level), max(map(abs, table))
+    exact = all(abs(level / least - round(level / least)) < 1e-4 for level in table)
+    packed.unit = least if exact and most / least < _FINE_TABLE_ZERO else most / 8191
+    entries = [round(level / packed.unit) for level in table]
+    is_fine = max(map(abs, entries)) >= _TABLE_ZERO
+    packed.dtype = abi.FINE_TABLE_DTYPE if is_fine else abi.TABLE_DTYPE
+    stored = [entry + (_FINE_TABLE_ZERO if is_fine else _TABLE_ZERO) for entry in entries]
+    digits = bytes([entry % 128 for entry in stored] * 4 + [entry // 128 for entry in stored] * 4)
+    ctypes.memmove(packed.digits, digits, len(digits))

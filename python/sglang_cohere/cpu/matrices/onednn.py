@@ -1,0 +1,56 @@
+"""Large bfloat16 products through PyTorch's oneDNN, which uses AMX where the CPU has it."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.matrices.packed import PANEL_WIDTH, PackedMatrix, ceil_div
+from sglang_cohere.cpu.norm import Norm
+
+# Not measured on AMX. Unpacking costs a pass over the weights, which fewer tokens cannot repay.
+LEAST_TOKENS = 256
+# Unpacked at once: a few megabytes, so that they are still in the cache when oneDNN reads them.
+_SLAB_PANELS = 32
+
+
+class OneDnnMatrix(PackedMatrix):
+    """Keeps the one packed copy, which our own kernels use for fewer tokens."""
+
+    def bind(
+        self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None
+    ) -> Callable[[], None]:
+        ours = super().bind(x, into, norm)  # It also checks the shapes.
+        return ours if len(x) < LEAST_TOKENS else functools.partial(self._multiply, x, into, norm)
+
+    def _multiply(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None) -> None:
+        x = (norm.apply(x) if norm else x).bfloat16()
+        for name, out in into.items():
+            part, start = self.parts[name], self.first_panels[name]
+            panels = self.weight[start : start + part.halves * ceil_div(part.outputs, PANEL_WIDTH)]
+            targets = out.split(_SLAB_PANELS // part.halves * PANEL_WIDTH, dim=1)
+            done = 0
+            for slab, target in zip(panels.split(_SLAB_PANELS), targets, strict=True):
+                sums, first, done = (
+                    functional.linear(x, self._rows(slab)),
+                    done,
+                    done + target.shape[1],
+                )
+                if part.bias is not None:
+                    sums = sums[:, : done - first] + part.bias[first:done]
+                if part.finish == Finish.GELU:
+                    sums = functional.gelu(sums, approximate="tanh")
+                elif part.finish == Finish.SWIGLU:
+                    gate, up = sums.unflatten(1, (-1, 2, PANEL_WIDTH)).float().unbind(2)
+                    sums = (functional.silu(gate) * up).flatten(1)
+                elif part.finish == Finish.GATE:
+                    sums = functional.silu(target.float()) * sums[:, : target.shape[1]]
+                finish = target.add_ if part.finish == Finish.ADD else target.copy_
+                finish(sums[:, : target.shape[1]])
+
+    def _rows(self, panels: Tensor) -> Tensor:
+        pairs = panels.view(torch.int32).squeeze(3).transpose(1, 2).contiguous()
+        return pairs.flatten(0, 1).view(torch.bfloat16)[:, : self.inputs]

@@ -1,0 +1,90 @@
+"""Rounds weights to 4 or 8 bits while they load."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.matrices.coded import CodedMatrix
+from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.quantised import Coding
+
+# A first token's activations can be a thousand times the others'. They count, up to this factor.
+_MOST_TOKEN_WEIGHT = 16
+# An input that the sample hardly used still counts for this share of its group's mean.
+_LEAST_INPUT_WEIGHT = 0.02
+
+
+@dataclass(frozen=True)
+class IntegerLayout:
+    bits: int
+    group: int
+
+    @property
+    def bits_per_weight(self) -> float:
+        return self.bits + 16 / self.group
+
+
+class QuantisingMatrix(CodedMatrix):
+    """Rounds the weights that it is given, in the basis of csrc/rotation.h.
+
+    With `calibrated`, writes wait until `balance` has seen some inputs.
+    """
+
+    def __init__(
+        self,
+        library: abi.Library,
+        inputs: int,
+        parts: Mapping[str, Part],
+        layout: IntegerLayout,
+        calibrated: bool = False,
+    ) -> None:
+        if layout.bits not in (4, 8):
+            raise ValueError(f"Weights are rounded to 4 or 8 bits, not {layout.bits}.")
+        super().__init__(library, inputs, parts, Coding.symmetric(layout.bits), layout.group)
+        self.scales = [self.new_table(torch.bfloat16, layout.group)]
+        self.input_scales = torch.ones(self.width, dtype=torch.float32)
+        self._waiting: list[Callable[[], None]] | None = [] if calibrated else None
+
+    def write(self, rows: Tensor, name: str, *, half: int = 0, first_input: int = 0) -> None:
+        write = functools.partial(super().write, rows, name, half=half, first_input=first_input)
+        if self._waiting is None:
+            write()
+        else:
+            self._waiting.append(write)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waiting is not None
+
+    def balance(self, sample: Tensor) -> None:
+        """Gives finer steps to the weights of large inputs, then writes what has waited.
+
+        A group's error is the sum of (x c)^2 times the sum of (w / c)^2. For weights of one
+        size, that is least where c is the inverse square root of x's size.
+        """
+        if self._waiting is None:
+            raise RuntimeError("The weights were rounded already.")
+        sample = sample.float().nan_to_num(0, 0, 0)
+        sizes = sample.norm(dim=1, keepdim=True).clamp(min=1e-20)
+        sample = sample / sizes.clamp(min=_MOST_TOKEN_WEIGHT * sizes.median())
+        energy = torch.zeros_like(self.input_scales)
+        energy[: self.inputs] = sample.square().sum(0)
+        energy = energy.view(-1, self.group) + 1e-30
+        share = energy / energy.mean(1, keepdim=True) + _LEAST_INPUT_WEIGHT
+        self.input_scales.copy_(share.flatten() ** -0.25)
+        waiting, self._waiting = self._waiting, None
+        for write in waiting:
+            write()
+
+    def _as_source(self, rows: Tensor) -> Tensor:
+        readable = rows.dtype in abi.DTYPES and rows.stride(1) == 1
+        return rows if readable else rows.float().contiguous()
+
+    def describe(self) -> abi.Packed:
+        described = super().describe()
+        described.input_scales = self.input_scales.data_ptr()
+        return described

@@ -1,0 +1,110 @@
+"""Moves a checkpoint's codes and scales into the kernels' layouts, and changes no value."""
+
+import dataclasses
+import functools
+import logging
+import math
+
+import torch
+from torch import Tensor
+
+from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.matrices.coded import CodedMatrix, FactorTable, groups_for
+from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.quantised import CodedRows, Factor, QuantisedMatrix
+
+logger = logging.getLogger(__name__)
+
+# Growth beyond this is logged.
+_NOTABLY_WIDER = 1.1
+# What a group costs in scales and in time, as bits of weights.
+_GROUP_COST_BITS = 48
+
+
+def repack(library: abi.Library, source: QuantisedMatrix, name: str, part: Part) -> CodedMatrix:
+    """Raises FloatingPointError for a weight or a scale that is not finite."""
+    sample, inputs = next(source[:1].chunks()), source.shape[1]
+    bits = min(bits for bits in abi.INTEGER_DTYPES if bits >= source.coding.bits)
+    coding, shift = dataclasses.replace(source.coding, bits=bits), 0
+    if bits > source.coding.bits and not sample.offsets:
+        shift = 2 ** (bits - 1) - coding.zero
+        coding = dataclasses.replace(coding, zero=coding.zero + shift)
+
+    positions = source.column_positions()
+    span = math.gcd(*(factor.span for factor in _factors(sample)))
+    group, sources = _arrange(positions // span, bits, groups_for(coding))
+    in_order = torch.equal(sources[:inputs], torch.arange(inputs))
+    matrix = CodedMatrix(
+        library, inputs, {name: part}, coding, group, None if in_order else sources
+    )
+    picks = _add_tables(matrix, sample, positions[sources[::group]])
+
+    first, gather = 0, sources.clamp(max=inputs - 1).numpy()  # NumPy gathers bytes faster.
+    for chunk in source.chunks():
+        _check_finite(chunk, coding.is_fp8)
+        codes = chunk.codes if in_order else torch.from_numpy(chunk.codes.numpy().take(gather, 1))
+        matrix.write_codes(first, codes + shift if shift else codes)
+        for factor, (table, columns) in zip(_factors(chunk), picks, strict=True):
+            table.write(first, factor.values.index_select(1, columns))
+        first += len(codes)
+
+    held = 8 * matrix.nbytes / (matrix.panels * 16 * inputs)
+    if held > _NOTABLY_WIDER * source.bits_per_weight:
+        _log_widening(source.label, round(source.bits_per_weight, 1), round(held, 1))
+    return matrix
+
+
+def _factors(rows: CodedRows) -> list[Factor]:
+    """Each once, although zero points count in the scale."""
+    return list({id(factor): factor for factor in rows.scales + rows.offsets}.values())
+
+
+def _arrange(groups: Tensor, bits: int, sizes: tuple[int, ...]) -> tuple[int, Tensor]:
+    """Sorts the inputs by their group, and pads each group to whole groups of the kernel's.
+
+    That covers activation order, any group size, and a rank whose share cuts through a group.
+    Returns the kernel's group size and the input in each place, which is one past the last in
+    the padding.
+    """
+    ordered, order = groups.sort(stable=True)
+    counts = ordered.unique_consecutive(return_counts=True)[1]
+    padding = {size: -counts % size for size in sizes}
+    widths = {size: len(groups) + int(padding[size].sum()) for size in sizes}
+    size = min(sizes, key=lambda size: widths[size] * (bits + _GROUP_COST_BITS / size))
+    gaps = (padding[size].cumsum(0) - padding[size]).repeat_interleave(counts)
+    sources = torch.full((widths[size],), len(groups))
+    sources[torch.arange(len(groups)) + gaps] = order
+    return size, sources
+
+
+def _add_tables(
+    matrix: CodedMatrix, sample: CodedRows, group_positions: Tensor
+) -> list[tuple[FactorTable, Tensor]]:
+    """Each factor's table, as coarse as it can be, and the columns of the factor that fill it."""
+    picks = {}
+    for factor in _factors(sample):
+        columns, span = group_positions // factor.span, matrix.group
+        while len(columns) > 1 and torch.equal(columns[:-1:2], columns[1::2]):
+            columns, span = columns[::2], 2 * span
+        picks[id(factor)] = matrix.new_table(factor.values.dtype, span), columns
+    matrix.scales = [picks[id(factor)][0] for factor in sample.scales]
+    matrix.offsets = [picks[id(factor)][0] for factor in sample.offsets]
+    return list(picks.values())
+
+
+def _check_finite(rows: CodedRows, is_fp8: bool) -> None:
+    if is_fp8 and (rows.codes | 0x80).max() == 0xFF:
+        raise FloatingPointError("a weight is not a number")
+    if not all(factor.values.float().isfinite().all() for factor in _factors(rows)):
+        raise FloatingPointError("a scale is not finite")
+
+
+@functools.cache
+def _log_widening(label: str, stored: float, held: float) -> None:
+    logger.warning(
+        "sglang-cohere: no CPU layout fits some %s matrices, so they are widened without loss "
+        "from %s to %s bits a weight.",
+        label,
+        stored,
+        held,
+    )

@@ -1,0 +1,92 @@
+"""A joined matrix kept as its pieces, because a quantised checkpoint gives each its own layout."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
+from sglang_cohere.cpu.matrices.quantised import Weights
+from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
+from sglang_cohere.cpu.norm import Norm
+
+
+class _Place(NamedTuple):
+    """These sort in the order in which the pieces must run."""
+
+    name: str
+    half: int
+    first_input: int
+
+
+class SeparateMatrices(nn.Module):
+    """Offers what `PackedMatrix` does. Each write makes a piece, through `pack`."""
+
+    def __init__(
+        self, parts: Mapping[str, Part], pack: Callable[[Weights, str, Part], PackedMatrix]
+    ) -> None:
+        super().__init__()
+        self.parts, self._pack = dict(parts), pack
+        self._pieces: dict[_Place, PackedMatrix] = {}
+        # It only gives the loader a parameter to address.
+        self.weight = nn.Parameter(torch.empty(0), requires_grad=False)
+        self.weight.is_packed = True  # type: ignore[attr-defined]
+
+    def write(self, rows: Weights, name: str, *, half: int = 0, first_input: int = 0) -> None:
+        part = self.parts[name]
+        finish = Finish.ADD if first_input else part.finish
+        if part.finish == Finish.SWIGLU:
+            finish = Finish.GATE if half else Finish.STORE
+        place = _Place(name, half, first_input)
+        earlier = self._pieces.get(place)
+        if isinstance(earlier, QuantisingMatrix) and isinstance(rows, Tensor):
+            earlier.write(rows, name)  # It keeps its calibration.
+            return
+        piece = self._pack(rows, name, Part(part.outputs, finish, part.bias))
+        if earlier and isinstance(piece, QuantisingMatrix):
+            raise RuntimeError("a running server cannot round what its checkpoint had quantised")
+        self._pieces[place] = piece
+
+    def balance(self, sample: Tensor) -> None:
+        for place, piece in self._pieces.items():
+            if isinstance(piece, QuantisingMatrix):
+                piece.balance(sample.narrow(1, place.first_input, piece.inputs))
+
+    def pieces(self) -> list[PackedMatrix]:
+        return [piece for _, piece in sorted(self._loaded_pieces().items())]
+
+    def read(self, outputs: Tensor) -> Tensor:
+        (piece,) = self._loaded_pieces().values()
+        return piece.read(outputs)
+
+    def read_part(
+        self, name: str, count: int, half: int = 0, inputs: range | None = None
+    ) -> Tensor:
+        return self._pieces[_Place(name, half, inputs.start if inputs else 0)].read_part(
+            name, count
+        )
+
+    def multiply(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None) -> None:
+        self.bind(x, into, norm)()
+
+    def bind(
+        self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None
+    ) -> Callable[[], None]:
+        calls = [
+            piece.bind(x.narrow(1, first_input, piece.inputs), {name: into[name]}, norm)
+            for (name, _, first_input), piece in sorted(self._loaded_pieces().items())
+            if name in into
+        ]
+
+        def multiply_each() -> None:
+            for call in calls:
+                call()
+
+        return multiply_each
+
+    def _loaded_pieces(self) -> dict[_Place, PackedMatrix]:
+        if not self._pieces:
+            raise RuntimeError("A quantised checkpoint's weights were never loaded.")
+        return self._pieces

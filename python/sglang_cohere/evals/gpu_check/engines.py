@@ -1,0 +1,46 @@
+"""The whole servers that are compared, all timed through OpenAI's completions route."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from sglang_cohere.evals.client import Client
+from sglang_cohere.evals.loads import Prompts
+from sglang_cohere.evals.server import Server, serve_command
+
+
+def vllm_server(
+    python: str, model: str | Path, ranks: int, flags: Sequence[str] = ()
+) -> contextlib.AbstractContextManager[Server]:
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
+    command += ["--tensor-parallel-size", str(ranks), *flags]
+    return serve_command(command, "Application startup complete", start_seconds=None)
+
+
+class OpenAiEngine:
+    """Nothing is flushed, so each round must bring prompts of its own."""
+
+    def __init__(self, server: Server) -> None:
+        self.pid, self._client = server.pid, Client(server.url)
+        self._model = self._client.get("/v1/models")["data"][0]["id"]
+
+    def settings(self) -> str:
+        return self._model
+
+    def prefill_and_decode(self, prompts: Prompts, steps: int) -> tuple[float, float]:
+        prefill = self._seconds(prompts, 1)
+        first_token = min(self._seconds(prompts, 1) for _ in range(2))
+        return prefill, self._seconds(prompts, 1 + steps) - first_token
+
+    def answer_after(self, prefix: list[int], questions: Prompts) -> float:
+        first, *others = (prefix + question for question in questions)
+        return self._seconds([first], 1) + self._seconds(others, 1)
+
+    def _seconds(self, prompts: Prompts, new_tokens: int) -> float:
+        body = {"model": self._model, "prompt": prompts, "max_tokens": new_tokens}
+        started = time.perf_counter()
+        reply = self._client.post("/v1/completions", body | {"temperature": 0, "ignore_eos": True})
+        if (tokens := reply["usage"]["completion_tokens"]) != new_tokens * len(prompts):
+            raise RuntimeError(f"The server returned {tokens} tokens for {len(prompts)} prompts.")
+        return time.perf_counter() - started

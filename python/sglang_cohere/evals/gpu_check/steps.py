@@ -1,0 +1,56 @@
+"""The steps in their order, and the process that runs one of them."""
+
+import dataclasses
+import json
+import pkgutil
+import sys
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sglang_cohere.cli.exits import run_command
+from sglang_cohere.evals.verify.report import Check
+
+# By name, so that a step imports only what it needs, and one import's failure stops no other.
+STEPS = {
+    "kernels": "kernels:check_kernels",
+    "dense": "parity:dense",
+    "qk-norm": "parity:qk_norm",
+    "moe": "parity:moe",
+    "vision": "parity:vision",
+    "lora": "parity:lora",
+    "fp8": "parity:fp8",
+    "ngram": "parity:ngram",
+    "r7b-speed": "speed:command_r7b",
+    "32k-requests": "speed:long_contexts",
+    "north-speed": "speed:north",
+}
+# These need the GPU to themselves.
+MEASURING = frozenset(step for step, function in STEPS.items() if function.startswith("speed:"))
+OUTCOME_FILE = "outcome.json"
+
+
+@dataclass
+class Outcome:
+    checks: list[Check]
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+def run_step(step: str, folder: Path, flags: list[str]) -> Outcome:
+    return pkgutil.resolve_name(f"{__package__}.{STEPS[step]}")(folder, flags)
+
+
+def main() -> int:
+    step, folder, *flags = sys.argv[1:]
+    try:
+        outcome = run_step(step, Path(folder), flags)
+    except Exception:  # Whatever went wrong, the report should show it.
+        traceback.print_exc()
+        return 1
+    (Path(folder) / OUTCOME_FILE).write_text(json.dumps(dataclasses.asdict(outcome)))
+    return 0
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""The SGLang platform for a machine with no accelerator."""

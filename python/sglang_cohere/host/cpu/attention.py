@@ -1,0 +1,135 @@
+"""Our attention kernels as an SGLang attention backend."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from torch import Tensor
+
+from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES
+from sglang_cohere.cpu.attention import MOST_HEAD_DIM, PagedBatch, attend
+from sglang_cohere.cpu.library import active_library
+from sglang_cohere.host.cpu.kv_access import layer_cache, sliding_slot_translator
+from sglang_cohere.host.cpu.seeds import needs_invariant_attention
+from sglang_cohere.host.model.outputs import new_token_counts
+from sglang_cohere.host.model.windows import CPU_BACKEND
+
+
+class CpuAttentionBackend(AttentionBackend):
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        _refuse_unsupported(runner)
+        self.token_to_kv_pool = runner.token_to_kv_pool
+        self.req_to_token_pool = runner.req_to_token_pool
+        self._runner = runner
+        self._library = active_library()
+        self._to_sliding_slots = sliding_slot_translator(runner)
+        self._caches: dict[int, tuple[Tensor, Tensor]] = {}
+        self._batches: dict[int, PagedBatch] = {}
+
+    def support_triton(self) -> bool:
+        return False
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        # Sliding slots are freed and reused between forwards, so nothing may carry over.
+        self._batches.clear()
+
+    def forward_extend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        *,
+        out: Tensor | None = None,
+        tails: list[int] | None = None,
+        **others: Any,
+    ) -> Tensor:
+        """With `tails`, `q` holds only that many of each request's last tokens."""
+        if not save_kv_cache or k is None or any(value is not None for value in others.values()):
+            raise _unsupported(", ".join(others) or "layers that share their keys")
+        window = layer.sliding_window_size
+        if window not in self._batches:
+            self._batches[window] = self._locate(forward_batch, window if window > 0 else None)
+        if layer.layer_id not in self._caches:
+            self._caches[layer.layer_id] = layer_cache(self._runner, layer.layer_id)
+        batch = self._batches[window]
+        q = q.flatten(1)
+        if out is None:
+            out = q.new_empty(q.shape)
+        attend(
+            self._library,
+            batch if tails is None else batch.with_queries(tails),
+            q,
+            (k.flatten(1), v.flatten(1)),
+            self._caches[layer.layer_id],
+            layer.head_dim,
+            layer.scaling,
+            out,
+            self._cache_scales(layer),
+        )
+        return out
+
+    forward_decode = forward_extend
+
+    def _cache_scales(self, layer: Any) -> tuple[float, float]:
+        if self._runner.kv_cache_dtype not in FP8_DTYPES:
+            return 1, 1
+        # An old checkpoint has one scale for both.
+        return layer.k_scale_float or 1, layer.v_scale_float or layer.k_scale_float or 1
+
+    def _locate(self, batch: Any, window: int | None) -> PagedBatch:
+        lengths, queries = batch.seq_lens.tolist(), new_token_counts(batch)
+        if batch.forward_mode.is_target_verify():
+            lengths = [length + count for length, count in zip(lengths, queries, strict=True)]
+        # Slots from before the first query's window may already belong to another request.
+        starts = [
+            0 if window is None else max(length - count - window, 0)
+            for length, count in zip(lengths, queries, strict=True)
+        ]
+        table = self.req_to_token_pool.req_to_token
+        spans = list(zip(batch.req_pool_indices.tolist(), starts, lengths, strict=True))
+        slots = torch.cat([table[row, start:end] for row, start, end in spans]).long()
+        new_slots = batch.out_cache_loc.long()
+        if window is not None and self._to_sliding_slots:
+            slots, new_slots = (self._to_sliding_slots(s).long() for s in (slots, new_slots))
+        keys = [end - start for _, start, end in spans]
+        invariant = needs_invariant_attention(batch)
+        return PagedBatch(
+            slots, new_slots.contiguous(), keys, queries, starts, window, invariant=invariant
+        )
+
+
+def _refuse_unsupported(runner: Any) -> None:
+    if runner.kv_cache_dtype not in CACHE_DTYPES:
+        raise _unsupported(f"a {runner.kv_cache_dtype} KV cache")
+    if runner.use_mla_backend:
+        raise _unsupported("latent attention")
+    if runner.model_config.has_attention_sinks:
+        raise _unsupported("attention sinks")
+    for layer in runner.model.modules():
+        if not isinstance(layer, RadixAttention):
+            continue
+        lacks = {
+            "logit caps": layer.logit_cap,
+            "chunked local attention": layer.use_irope,
+            "non-causal attention": (
+                layer.is_cross_attention or layer.attn_type != AttentionType.DECODER
+            ),
+            f"key heads of {layer.qk_head_dim} with value heads of {layer.v_head_dim}": (
+                layer.qk_head_dim != layer.v_head_dim or layer.qk_head_dim > MOST_HEAD_DIM
+            ),
+        }
+        for feature, used in lacks.items():
+            if used:
+                raise _unsupported(feature)
+
+
+def _unsupported(feature: str) -> ValueError:
+    return ValueError(
+        f"The {CPU_BACKEND} attention backend does not support {feature}. "
+        "Try --attention-backend torch_native."
+    )

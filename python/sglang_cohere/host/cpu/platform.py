@@ -1,0 +1,80 @@
+"""The SGLang platform for a machine with no accelerator.
+
+SGLang loads this while its own utilities are half imported, so other imports wait.
+"""
+
+from typing import Any
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
+
+from sglang_cohere.host import hooks
+from sglang_cohere.host.cpu import defaults as cpu_defaults
+from sglang_cohere.host.cpu import refusals as cpu_limits
+from sglang_cohere.host.cpu import seeds
+from sglang_cohere.host.cpu import speculation as cpu_speculation
+from sglang_cohere.host.model.windows import CPU_BACKEND
+from sglang_cohere.host.scheduler import speculation
+
+HOOKS = (
+    *cpu_defaults.HOOKS,
+    *cpu_limits.HOOKS,
+    *cpu_speculation.HOOKS,
+    *seeds.HOOKS,
+    *speculation.ROW_HOOKS,
+)
+
+
+class CpuPlatform(CpuDeviceMixin, SRTPlatform):
+    # Out of tree, so that SGLang takes no branch that needs its AMX kernels.
+    _enum = PlatformEnum.OOT
+
+    def __init__(self) -> None:
+        from sglang.srt.arg_groups import choices
+
+        super().__init__()
+        choices.add_attention_backend_choices([CPU_BACKEND])
+        choices.add_deterministic_attention_backend_choices([CPU_BACKEND])
+        choices.add_radix_supported_deterministic_attention_backend_choices([CPU_BACKEND])
+        # Here and not in the general plugin, which SGLANG_PLUGINS can switch off.
+        hooks.attach(*HOOKS)
+
+    def get_default_attention_backend(self) -> str:
+        return CPU_BACKEND
+
+    def get_torch_profiler_activity_str(self) -> str:
+        return "CPU"
+
+    def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
+        return torch.profiler.ProfilerActivity.CPU
+
+    def init_backend(self) -> None:
+        from sglang.srt.layers.attention.attention_registry import register_attention_backend
+        from sglang.srt.layers.sampler import register_sampler_backend
+
+        register_attention_backend(CPU_BACKEND)(_create_backend)
+        # SGLang insists on this name on a CPU.
+        register_sampler_backend("pytorch", _create_sampler)
+
+    def get_speculative_worker_cls(self, algorithm: str) -> type | None:
+        from sglang_cohere.host.cpu.ngram_worker import ChainWorker
+
+        return ChainWorker if algorithm == "NGRAM" else None
+
+
+def _create_sampler() -> Any:
+    from sglang.srt.runtime_context import get_server_args
+
+    from sglang_cohere.host.cpu.sampler import CpuSampler
+
+    if not get_server_args().enable_torch_compile:
+        # Else the first repetition penalty stalls the server, or stops one with no compiler.
+        torch.compiler.set_stance("force_eager")
+    return CpuSampler()
+
+
+def _create_backend(runner: Any) -> Any:
+    from sglang_cohere.host.cpu.attention import CpuAttentionBackend
+
+    return CpuAttentionBackend(runner)

@@ -1,0 +1,119 @@
+"""Refuses, by name, the flags and requests that would take a CPU to code for a GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang_cohere.host.hooks import MANAGER, Hook, is_ours
+from sglang_cohere.host.launch.quantization import quantization_of, reader_of
+from sglang_cohere.host.model.windows import CPU_BACKEND
+
+_GPU_SWITCHES = (
+    "enable_flexkv",
+    "enable_forward_pass_metrics",
+    "enable_hierarchical_cache",
+    "enable_lmcache",
+    "enable_lora_overlap_loading",
+    "enable_memory_saver",
+    "enable_return_routed_experts",
+    "enable_unified_cache_external_linker",
+    "enable_unified_memory",
+    "rl_on_policy_target",
+    "use_ray",
+)
+_GPU_VALUES = {
+    "device": ("cuda", "hpu", "musa", "npu", "xpu"),
+    "disaggregation_mode": ("prefill", "decode"),
+    "kv_canary": ("log", "raise"),
+    "load_format": ("fastsafetensors", "layered", "remote_instance"),
+}
+_ATTENTION_BACKENDS = (CPU_BACKEND, "torch_native", "intel_amx", "flex_attention")
+# They copy parameters, and the scales of our quantised matrices are none.
+_COPYING_FORMATS = ("presharded", "remote")
+
+
+def refuse_gpu_flags(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Stops the start before any process reaches for CUDA.
+
+    Why: each of these ends in a traceback from a GPU's library, some at the first request.
+    Remove when: SGLang checks them against the platform.
+    """
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    flags = resolving_view(server_args)
+    # Not every SGLang has every flag.
+    found = [_spelt(name) for name in _GPU_SWITCHES if getattr(flags, name, None)]
+    for name, values in _GPU_VALUES.items():
+        if (value := getattr(flags, name, None)) in values:
+            found.append(f"{_spelt(name)} {value}")
+    if flags.offload_group_size > 0:
+        found.append("--offload-group-size")
+    if found:
+        raise ValueError(f"{' and '.join(found)} needs a GPU, and PyTorch sees none. Drop it.")
+    previous(server_args)
+
+
+def check_launch(server_args: Any) -> None:
+    """Checks what depends on the model and the chosen backends, as the server is about to start.
+
+    Why: a GPU's attention backend fails at the first request, and the others give wrong numbers.
+    Remove when: a platform can name the backends and the load formats that it runs.
+    """
+    from sglang.srt.arg_groups.model_override_base import (
+        attention_backends_of,
+        model_config_of,
+        resolving_view,
+    )
+
+    flags = resolving_view(server_args)
+    backends = set(attention_backends_of(flags))
+    if others := backends - set(_ATTENTION_BACKENDS):
+        raise ValueError(
+            f"The {others.pop()} attention backend needs a GPU, and PyTorch sees none. "
+            "Drop --attention-backend."
+        )
+    config = model_config_of(server_args).hf_config
+    if flags.load_format in _COPYING_FORMATS and (quantization_of(config) or reader_of(config)):
+        raise ValueError(f"On a CPU, --load-format {flags.load_format} keeps no quantised weights.")
+    is_our_arithmetic = is_ours(config) and flags.model_impl != "transformers"
+    if flags.enable_deterministic_inference and (
+        not is_our_arithmetic or flags.enable_lora or flags.lora_paths or flags.tp_size > 2
+    ):
+        raise ValueError(
+            "On a CPU, --enable-deterministic-inference needs one of Cohere's models, no LoRA, and "
+            "a --tp-size of 1 or 2. Drop it: a request's seed works without it."
+        )
+
+
+def check_profile(_manager: Any, req: Any = None) -> None:
+    """Answers 400 to a profile that only a GPU has.
+
+    Why: the scheduler calls CUDA's or ROCm's profiler, and stops.
+    Remove when: the profiler checks its activities against the platform.
+    """
+    from fastapi import HTTPException
+
+    # Clients ask for CPU and GPU by default, and get the first.
+    wanted = set(getattr(req, "activities", None) or ["CPU"])
+    if "CPU" not in wanted or wanted - {"CPU", "GPU"}:
+        raise HTTPException(400, 'This server has no GPU, so profile with activities ["CPU"].')
+
+
+def refuse_release(*_: Any, **__: Any) -> None:
+    """Answers 400 to /release_memory_occupation.
+
+    Why: the scheduler waits for CUDA there, and stops.
+    Remove when: that handler uses the server's own device.
+    """
+    raise ValueError("Only a GPU's memory can be released, and this server has no GPU.")
+
+
+def _spelt(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+HOOKS = (
+    Hook("step", "handle_missing_default_values", refuse_gpu_flags),
+    Hook("before", "sglang.srt.server_args.ServerArgs.check_server_args", check_launch),
+    Hook("before", f"{MANAGER}.start_profile", check_profile),
+    Hook("before", f"{MANAGER}.release_memory_occupation", refuse_release),
+)

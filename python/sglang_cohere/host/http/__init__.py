@@ -1,0 +1,1 @@
+"""What the HTTP process does to a request: checks, tokens and images."""

@@ -1,0 +1,73 @@
+"""SGLang's multimodal processor for Cohere's vision models."""
+
+import asyncio
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from PIL import Image
+from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProcessor
+from torch import Tensor
+
+from sglang_cohere.chat.limits import MOST_IMAGES
+from sglang_cohere.host.http.images import fetch_image, tiled_prompt
+from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.images.decoding import decode_image
+from sglang_cohere.images.tiling import Tiler
+
+
+class ImageProcessor(BaseMultimodalProcessor):
+    def __init__(
+        self, hf_config: Any, server_args: Any, processor: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(hf_config, server_args, processor, *args, **kwargs)
+        spec = spec_of(hf_config)
+        assert spec.vision
+        self._vision, self._context = spec.vision, spec.context_length
+        self._tiler = Tiler(processor, spec.vision)
+
+    async def process_mm_data_async(
+        self,
+        image_data: Sequence[Any] | None,
+        input_text: str | list[int],
+        request_obj: Any,
+        **_: Any,
+    ) -> Any:
+        if request_obj.audio_data or request_obj.video_data or not image_data:
+            raise ValueError("This model takes images, and neither audio nor video.")
+        if len(image_data) > MOST_IMAGES:
+            raise ValueError(
+                f"The request has {len(image_data)} images; the limit is {MOST_IMAGES}."
+            )
+        loop, tiles, counts = asyncio.get_running_loop(), [], []
+        # One at a time, so that only one decoded image is in memory.
+        for number, source in enumerate(image_data, 1):
+            try:
+                own = await loop.run_in_executor(self.io_executor, self._tile, source, request_obj)
+            except (OSError, ValueError) as error:
+                raise ValueError(f"Image {number} cannot be used: {error}.") from error
+            tiles += own
+            counts.append(len(own))
+            if len(tiles) * self._vision.tile_tokens > self._context:
+                raise ValueError(
+                    f"The first {number} images alone take more than the {self._context} "
+                    "tokens of the context. Send fewer, or set their detail to low."
+                )
+        ids = self._tiler.encode(input_text) if isinstance(input_text, str) else input_text or []
+        arguments = self._tiler.expand(ids, counts), tiles, self._vision.image_token_id
+        return await loop.run_in_executor(self.io_executor, tiled_prompt, *arguments)
+
+    def _tile(self, source: Any, request: Any) -> list[Tensor]:
+        fields = source if isinstance(source, Mapping) else {"url": source}
+        if dataclasses.is_dataclass(source):
+            fields = vars(source)
+        most = fields.get("max_dynamic_patch") or getattr(request, "max_dynamic_patch", None)
+        most = 1 if fields.get("detail") == "low" else most or self._tiler.most_tiles
+        if not isinstance(most, int) or most < 1:
+            raise ValueError(f"max_dynamic_patch is {most!r}, not a positive whole number")
+        url = fields.get("url")
+        if isinstance(url, Image.Image):
+            return self._tiler.tiles_of(url.convert("RGB"), most)
+        if not isinstance(url, str | bytes):
+            raise ValueError("it is not a URL, a path or base64")
+        return self._tiler.tiles_of(decode_image(fetch_image(url)), most)

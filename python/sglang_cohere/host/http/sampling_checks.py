@@ -1,0 +1,49 @@
+"""The sampling settings that SGLang accepts, and that would then stop its scheduler."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sglang_cohere.chat.limits import MOST_STOP_TOKENS, MOST_TOP_LOGPROBS
+
+# Within these, no logit overflows at the lowest temperature.
+_RANGES = {"top_k": (-1, 2**31 - 1), "repetition_penalty": (1e-6, 2)}
+_LARGEST_BIAS = 1e20
+_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+
+
+def check_sampling(settings: Mapping[str, Any], vocab_size: int) -> None:
+    for name, (least, most) in _RANGES.items():
+        if settings.get(name) is not None:
+            _check_range(name, settings[name], least, most)
+    for bias in (settings.get("logit_bias") or {}).values():
+        _check_range("A value of logit_bias", bias, -_LARGEST_BIAS, _LARGEST_BIAS)
+    patterns = settings.get("stop_regex") or ()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        try:
+            re.compile(pattern)
+        except (OverflowError, RecursionError, re.error) as error:
+            raise ValueError(f"stop_regex is not a regular expression: {error}.") from None
+    if settings.get("min_new_tokens"):
+        _check_some_token_stays(settings, vocab_size)
+
+
+def check_logprobs(request: Any, vocab_size: int) -> None:
+    most = min(vocab_size, MOST_TOP_LOGPROBS)
+    _check_range("The number of top logprobs", request.top_logprobs_num or 0, 0, most)
+    _check_range("logprob_start_len", request.logprob_start_len or 0, -1, 2**31 - 1)
+
+
+def _check_some_token_stays(settings: Mapping[str, Any], vocab_size: int) -> None:
+    """`min_new_tokens` masks the stop tokens, and the draw needs one that is left."""
+    if any(map(settings.get, _GRAMMARS)):
+        raise ValueError("A grammar decides when its reply ends, so it takes no min_new_tokens.")
+    stops = settings.get("stop_token_ids") or ()
+    _check_range("The number of stop_token_ids", len(stops), 0, MOST_STOP_TOKENS)
+    for token_id in stops:
+        _check_range("A stop token id", token_id, 0, vocab_size - 1)
+
+
+def _check_range(name: str, value: Any, least: float, most: float) -> None:
+    if not isinstance(value, int | float) or not least <= value <= most:
+        raise ValueError(f"{name} is {value!r:.40}, but must be a number from {least} to {most}.")

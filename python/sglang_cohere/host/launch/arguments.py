@@ -1,0 +1,150 @@
+"""Checks the launch flags against a Cohere model, before any weight is loaded."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from sglang_cohere.host.hooks import Hook, is_ours, require_attached
+from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.host.launch.other_entrances import LoadsPluginsOnArrival
+from sglang_cohere.host.launch.quantization import quantization_of, reader_of
+from sglang_cohere.host.model.windows import CPU_BACKEND, window_arguments
+from sglang_cohere.host.scheduler.speculation import check_speculation
+from sglang_cohere.host.version import sglang_is_before_1_0
+from sglang_cohere.spec import ModelSpec
+from sglang_cohere.weights.shards import Shard
+
+logger = logging.getLogger(__name__)
+
+
+def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Refuses or corrects flags under which the model would be wrong.
+
+    Why: some attention backends lose the window or miscount it, and nothing reports that.
+    Remove when: SGLang gives `sliding_window_size` one meaning on every backend.
+    """
+    from sglang.srt.arg_groups.model_override_base import (
+        attention_backends_of,
+        model_config_of,
+        resolving_view,
+    )
+
+    previous(server_args)
+    model_config = model_config_of(server_args)
+    if not is_ours(model_config.hf_config):
+        return
+    require_attached()
+    server_args._cohere_plugin = LoadsPluginsOnArrival()
+    spec, flags = spec_of(model_config.hf_config), resolving_view(server_args)
+    backends = attention_backends_of(flags)
+    Shard.of(spec, rank=0, ranks=flags.tp_size, expert_groups=flags.ep_size or 1)
+    _refuse_what_the_model_lacks(flags)
+    _check_stages(server_args, spec, flags.pp_size)
+    if CPU_BACKEND in backends:
+        _refuse_what_the_cpu_lacks(flags, model_config.quantization)
+    if (method := quantization_of(model_config.hf_config)) and set(backends) != {CPU_BACKEND}:
+        raise ValueError(
+            f"--quantization {method} runs only on a CPU, with the {CPU_BACKEND} attention "
+            "backend. On a GPU, use fp8 or a quantised checkpoint."
+        )
+    reader = reader_of(model_config.hf_config)
+    if reader and not model_config.quantization and set(backends) != {CPU_BACKEND}:
+        raise ValueError(
+            f"On a CPU, a {reader.name} checkpoint needs the {CPU_BACKEND} attention backend. "
+            "Drop --attention-backend."
+        )
+    if spec.window:
+        window_arguments(spec.window, *backends)
+        check_speculation(flags, backends)
+        _keep_window(server_args, backends)
+    from sglang_cohere.host.launch.memory_check import check_memory
+
+    check_memory(flags, model_config, spec, on_our_cpu=set(backends) == {CPU_BACKEND})
+
+
+def _refuse_what_the_model_lacks(flags: Any) -> None:
+    if flags.enable_torch_compile:
+        raise ValueError(
+            "sglang-cohere's kernels are fused already, and do not run under torch.compile. "
+            "Drop --enable-torch-compile; CUDA graphs stay on."
+        )
+    if flags.weight_cache_mode != "off":
+        raise ValueError(
+            "SGLang's weight cache builds the model in a daemon that loads no plugin, so it "
+            "would hold SGLang's own Cohere class. Drop --weight-cache-mode."
+        )
+    if flags.tokenizer_worker_num > 1 and sglang_is_before_1_0():
+        raise ValueError(
+            "This SGLang loads no plugin in further tokenizer workers, so chat and the checks of "
+            "requests would be lost. Drop --tokenizer-worker-num, or use SGLang 1.0."
+        )
+    if flags.moe_a2a_backend != "none" or flags.enable_eplb or flags.ep_num_redundant_experts:
+        raise ValueError(
+            "A Cohere layer sums its experts in the all-reduce of its attention. Use --ep-size "
+            "without --moe-a2a-backend, --enable-eplb or redundant experts."
+        )
+    for name in ("attn_dp_size", "attn_cp_size", "dcp_size", "moe_dp_size"):
+        if (getattr(flags, name) or 1) > 1:
+            raise ValueError(
+                f"A Cohere layer sums attention and the MLP in one all-reduce, so "
+                f"--{name.replace('_', '-')} cannot part them. Use --tp-size or --dp-size."
+            )
+
+
+def _check_stages(server_args: Any, spec: ModelSpec, count: int) -> None:
+    if count == 1:
+        return
+    if count > len(spec.layers):
+        raise ValueError(f"--pp-size {count} exceeds this model's {len(spec.layers)} layers.")
+    from sglang_cohere.host.model.stages import stages_of
+
+    stages = stages_of(spec, count)
+    if spec.mixes_layer_kinds and not all(s.sliding_layers and s.global_layers for s in stages):
+        _drop_hybrid_pool(server_args, "a pipeline stage has only one kind of layer")
+
+
+def _refuse_what_the_cpu_lacks(flags: Any, quantization: str | None) -> None:
+    if quantization:
+        raise ValueError(
+            f"A CPU cannot quantise to {quantization} while loading. Use --quantization int8 or "
+            "int4, or a checkpoint that is quantised already."
+        )
+    if flags.speculative_algorithm not in (None, "NGRAM"):
+        raise ValueError("On a CPU, the only --speculative-algorithm is NGRAM.")
+    if flags.speculative_ngram_external_corpus_path:
+        raise ValueError(
+            "On a CPU, drafts come from the request itself. Put the text in the prompt, and drop "
+            "--speculative-ngram-external-corpus-path."
+        )
+    if flags.speculative_algorithm and (flags.page_size or 1) > 1:
+        raise ValueError("On a CPU, NGRAM needs --page-size 1.")
+    if flags.speculative_algorithm and flags.enable_watermark:
+        raise ValueError("On a CPU, use only one of --enable-watermark and NGRAM.")
+
+
+def _keep_window(server_args: Any, backends: tuple[str, str]) -> None:
+    if "flashinfer" in backends and sglang_is_before_1_0():
+        _switch_on("SGLANG_FLASHINFER_USE_PAGED", "flashinfer's ragged prefill has no window")
+    if "aiter" in backends:
+        _switch_on("SGLANG_USE_AITER_UNIFIED_ATTN", "aiter's other decode kernel has no window")
+    if "torch_native" in backends:
+        _drop_hybrid_pool(server_args, "torch_native reads wrong slots from the hybrid KV pool")
+
+
+def _drop_hybrid_pool(server_args: Any, reason: str) -> None:
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    logger.warning("sglang-cohere: %s, so sliding layers keep the whole context.", reason)
+    declare_resolution(server_args, "sglang-cohere", disable_hybrid_swa_memory=True)
+    # The config that SGLang built while resolving the flags still says hybrid.
+    server_args._model_config = None
+
+
+def _switch_on(variable: str, reason: str) -> None:
+    # The schedulers inherit the launcher's environment.
+    os.environ[variable] = "1"
+    logger.warning("sglang-cohere sets %s=1, because %s.", variable, reason)
+
+
+HOOKS = (Hook("step", "handle_other_validations", check_arguments),)

@@ -1,0 +1,72 @@
+"""The start-up lines that say what serves."""
+
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_device
+
+from sglang_cohere.cpu.library import active_library
+from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.host.model.windows import CPU_BACKEND
+from sglang_cohere.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_EARLY_R7B_CONTEXT = 8192
+
+
+def announce(model: Any, config: Any, spec: ModelSpec, runtime: Runtime) -> None:
+    if runtime.shard.rank != 0 or not runtime.stage.is_first:
+        return
+    logger.info(
+        "sglang-cohere serves %s.%s: layers %s; window %s; attention backend %s; %s",
+        type(model).__module__,
+        type(model).__name__,
+        spec.layer_pattern + (f", {e.active} of {e.count} experts" if (e := spec.experts) else ""),
+        spec.window or "none",
+        " and ".join(dict.fromkeys(runtime.backends)),
+        _kernels(runtime, model.quant_config),
+    )
+    stated = config.stated_context_length
+    if spec.context_length > stated:
+        logger.warning(
+            "sglang-cohere: --context-length lifts the %d positions of config.json to %d. "
+            "Answers are good only as far as the model was trained (Command R7B: 128k).",
+            stated,
+            spec.context_length,
+        )
+    elif stated == _EARLY_R7B_CONTEXT and spec.rotary_only_in_window:
+        logger.info(
+            "sglang-cohere: config.json gives %d positions. Early Command R7B copies say so of a "
+            "128k model; --context-length 131072 lifts the limit.",
+            stated,
+        )
+    if torch.get_default_dtype() == torch.float16 and not runtime.packed:
+        logger.warning(
+            "sglang-cohere: float16 activations can overflow. If replies are garbled or logprobs "
+            "are not finite, start with --dtype bfloat16."
+        )
+
+
+def _kernels(runtime: Runtime, quant_config: Any) -> str:
+    if runtime.triton:
+        products = (
+            "joined matrices" if runtime.fuses_products(quant_config) else "SGLang's products"
+        )
+        return f"our Triton kernels; {products}"
+    if CPU_BACKEND not in runtime.backends:
+        return f"SGLang's {get_device().device} kernels"
+    products = "PyTorch's slower matrix products"
+    if storage := runtime.packed:
+        products = "joined, packed matrices"
+        if storage.checkpoint_format:
+            products = f"packed matrices as the {storage.checkpoint_format} checkpoint has them"
+            if storage.quantization:
+                products += f", the others in {storage.quantization}"
+        elif storage.quantization:
+            products += f" in {storage.quantization}"
+        elif storage.uses_amx:
+            products += ", with AMX for long prompts"
+    instruction_set = active_library().instruction_set
+    return f"instruction set {instruction_set} on {torch.get_num_threads()} threads; {products}"

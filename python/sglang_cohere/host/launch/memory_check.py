@@ -1,0 +1,81 @@
+"""Refuses a model whose weights cannot fit, before they are downloaded or loaded."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from sglang_cohere.host.launch.quantization import find_file, quantization_of
+from sglang_cohere.host.model.stages import stages_of
+from sglang_cohere.sizing.capacity import GIB, Widths, weight_bytes
+from sglang_cohere.spec import ModelSpec
+from sglang_cohere.weights.gguf.folder import stands_for_gguf, stored_bytes
+
+SETTING = "SGLANG_COHERE_CHECK_MEMORY"
+# Less than a scheduler takes beside its weights, so that nothing that fits is refused.
+_RANK_BYTES = GIB // 2
+
+
+def check_memory(flags: Any, model_config: Any, spec: ModelSpec, on_our_cpu: bool) -> None:
+    from sglang.srt import utils
+
+    if os.environ.get(SETTING) == "0" or flags.cpu_offload_gb:
+        return
+    if on_our_cpu:
+        _check_cpu(flags, model_config, spec, utils.get_free_cpu_memory())
+    elif flags.device == "cuda" and (mebibytes := utils.get_device_memory_capacity("cuda")):
+        _check_gpu(flags, model_config, spec, mebibytes * 2**20)
+
+
+def _check_cpu(flags: Any, model_config: Any, spec: ModelSpec, free: float) -> None:
+    def needed(quantization: str | None) -> float:
+        widths = _widths(model_config, quantization, cpu=True)
+        stages = stages_of(spec, flags.pp_size)
+        total = flags.tp_size * sum(weight_bytes(spec, flags.tp_size, s, widths) for s in stages)
+        if model_config.hf_config.checkpoint_quantization and not quantization:
+            total = max(total, _file_bytes(model_config))
+        return total * flags.dp_size / flags.nnodes
+
+    room = free - _RANK_BYTES * flags.tp_size * flags.pp_size * flags.dp_size / flags.nnodes
+    if (size := needed(quantization_of(model_config.hf_config))) <= room:
+        return
+    ways = [
+        f"--quantization {method} ({needed(method) / GIB:.1f} GiB)"
+        for method in ("int8", "int4")
+        if needed(method) <= room and not model_config.hf_config.checkpoint_quantization
+    ]
+    advice = f"Start with {' or '.join(ways)}" if ways else "Free memory, or take a smaller model"
+    raise _refusal(size, f"this machine has room for {max(room, 0) / GIB:.1f} GiB", advice)
+
+
+def _check_gpu(flags: Any, model_config: Any, spec: ModelSpec, capacity: float) -> None:
+    widths = _widths(model_config, model_config.quantization, cpu=False)
+    size = max(weight_bytes(spec, flags.tp_size, s, widths) for s in stages_of(spec, flags.pp_size))
+    if size > capacity:
+        advice = "Raise --tp-size or --pp-size, or take --quantization fp8 or a 4-bit checkpoint"
+        raise _refusal(size, f"each GPU has {capacity / GIB:.1f} GiB for its share", advice)
+
+
+def _widths(model_config: Any, quantization: str | None, cpu: bool) -> Widths:
+    """The narrowest that the flag and the checkpoint's settings allow."""
+    plain = 8 * model_config.dtype.itemsize
+    if settings := model_config.hf_config.checkpoint_quantization:
+        bits = 8 if settings.get("bits") == 8 or settings.get("quant_method") == "fp8" else 4
+        # Only our kernels widen narrower codes to four bits.
+        bits = bits if cpu or bits == 8 else 2
+        return Widths(bits, bits, bits)
+    return Widths.under(quantization, cpu, plain)
+
+
+def _file_bytes(model_config: Any) -> int:
+    """Of as much of the checkpoint as is on this machine."""
+    folder = (find_file(model_config, "config.json") or Path(model_config.model_path)).parent
+    if stands_for_gguf(folder):
+        return stored_bytes(folder)
+    return sum(file.stat().st_size for file in folder.glob("model*.safetensors") if file.exists())
+
+
+def _refusal(size: float, room: str, advice: str) -> ValueError:
+    return ValueError(
+        f"This model's weights take at least {size / GIB:.1f} GiB, but {room}. {advice}. "
+        f"`sglang-cohere plan` says what fits, and {SETTING}=0 skips this check."
+    )

@@ -1,0 +1,87 @@
+"""Runs a short passage through a model while it loads, so that int4 knows its inputs' sizes."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sglang_cohere.cpu.matrices.quantised import Weights
+from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
+from sglang_cohere.host.http.tokenizer import served_tokenizer
+from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.host.model.stages import receive_from_previous_stage, send_to_next_stage
+from sglang_cohere.spec import ModelSpec
+from sglang_cohere.weights.names import EMBEDDING, checkpoint_shapes
+
+logger = logging.getLogger(__name__)
+
+# They cost as much as a prompt of this length.
+_MOST_TOKENS = 320
+
+
+def calibrating(
+    tensors: Iterable[tuple[str, Weights]], body: Any, head: Any, runtime: Runtime
+) -> Iterator[tuple[str, Weights]]:
+    """Passes the tensors on, and rounds each layer once it and those before it have arrived.
+
+    Until then a layer's tensors are only mapped from their files. A later stage of a pipeline
+    waits for the passage to come out of the stage before it.
+    """
+    stage = runtime.stage
+    missing = set(filter(runtime.holds, checkpoint_shapes(stage.spec)))
+    x, waiting = None, list(stage.layers)
+
+    def advance(x: Tensor) -> Tensor:
+        while waiting and not any(
+            name.startswith(f"model.layers.{waiting[0]}.") for name in missing
+        ):
+            x = body.layers[waiting.pop(0)].calibrate(x)
+        return x
+
+    for name, tensor in tensors:
+        yield name, tensor
+        missing.discard(name)
+        if name == EMBEDDING and stage.is_first:
+            x = _rows(tensor, _passage(stage.spec))
+        if x is not None:
+            x = advance(x)
+    if missing:
+        return  # The loader names them.
+    x = advance(receive_from_previous_stage() if x is None else x)
+    if stage.is_last:
+        head.matrix.balance(body.norm(x))
+    else:
+        send_to_next_stage(x.clone())
+
+
+def skip_calibration(model: nn.Module) -> None:
+    """For a model that starts with no checkpoint. Later weights are then rounded as they come."""
+    matrices = [m for m in model.modules() if isinstance(m, QuantisingMatrix) and m.is_waiting]
+    if matrices:
+        logger.warning(
+            "sglang-cohere: this load format gives int4 no weights to calibrate on, so later "
+            "updates are rounded less accurately. Start from a checkpoint, or use int8."
+        )
+    for matrix in matrices:
+        matrix.balance(torch.ones(1, matrix.inputs))
+
+
+def _rows(table: Weights, token_ids: Tensor) -> Tensor:
+    if isinstance(table, Tensor):
+        return table[token_ids].float()
+    return torch.cat([table[row : row + 1].dequantise() for row in token_ids.tolist()])
+
+
+def _passage(spec: ModelSpec) -> Tensor:
+    text = resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
+    tokenizer = served_tokenizer()
+    if tokenizer is None:
+        logger.warning(
+            "sglang-cohere: with no tokenizer, int4 is calibrated on arbitrary tokens, and is "
+            "less accurate. Name one with --tokenizer-path."
+        )
+    ids = tokenizer.encode(text) if tokenizer else list(text.encode())
+    return torch.tensor(ids[: min(_MOST_TOKENS, spec.context_length)]) % spec.vocab_size

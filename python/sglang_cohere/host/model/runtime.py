@@ -1,0 +1,116 @@
+"""The launch's settings that decide how a model is built."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_device,
+    get_exec,
+    get_lora,
+    get_parallel,
+)
+
+from sglang_cohere.cpu.matrices.storage import Storage
+from sglang_cohere.host.cpu.seeds import is_deterministic
+from sglang_cohere.host.launch.quantization import quantization_of, reader_of
+from sglang_cohere.host.model.stages import stage_of
+from sglang_cohere.host.model.triton_choice import uses_triton
+from sglang_cohere.host.model.windows import CPU_BACKEND, WindowArguments, window_arguments
+from sglang_cohere.spec import ModelSpec
+from sglang_cohere.weights.formats.reader import Reader
+from sglang_cohere.weights.shards import Shard, Stage
+
+
+@dataclass(frozen=True)
+class Runtime:
+    shard: Shard
+    stage: Stage
+    backends: tuple[str, str]
+    """For prefill and for decode."""
+    window: WindowArguments | None
+    packed: Storage | None
+    """How the weights are packed for our CPU kernels, if they are."""
+    reader: Reader | None = None
+    """For a quantised checkpoint."""
+    triton: bool = False
+    """Whether our Triton kernels do what lies between the products."""
+    lora: bool = False
+    plain_modules: frozenset[str] = frozenset()
+    """Those that the checkpoint leaves unquantised, whatever its settings say."""
+    splits_last_layer: bool = False
+    """Whether a prompt's last layer stops after attention, and goes on for the tokens read."""
+
+    def holds(self, name: str) -> bool:
+        """SGLang's fused experts take every expert's tensors, and keep their own."""
+        is_elsewhere = self.packed and not self.shard.holds_expert(name, self.stage.spec)
+        return not is_elsewhere and self.stage.holds(name)
+
+    @property
+    def exact_dtype(self) -> torch.dtype | None:
+        """For small tables. Our kernels read float32, which holds any checkpoint's values."""
+        return torch.float32 if self.packed else None
+
+    def can_merge(self, *modules: str) -> bool:
+        """One of SGLang's linear layers holds only matrices that are quantised alike."""
+        alike = not self.reader or len({self.reader.scheme(module) for module in modules}) == 1
+        if self.lora and not alike:
+            raise ValueError(
+                f"This checkpoint quantises {' and '.join(modules)} differently, and on a GPU "
+                "SGLang's LoRA needs them as one matrix. Merge the adapter into the weights."
+            )
+        return alike
+
+    def fuses_products(self, quant_config: Any) -> bool:
+        """LoRA and SGLang's quantisation methods need the linear layers that they know."""
+        return self.triton and not self.lora and quant_config is None
+
+    def quant_config_for(self, module: str, quant_config: Any) -> Any:
+        is_left_out = self.reader and self.reader.scheme(module) is None
+        return None if is_left_out or module in self.plain_modules else quant_config
+
+
+def current_runtime(spec: ModelSpec, hf_config: Any) -> Runtime:
+    backends = attention_backends()
+    parallel = get_parallel()
+    dtype = torch.get_default_dtype()
+    reader = reader_of(hf_config)
+    shard = current_shard(spec)
+    storage = Storage(
+        dtype, quantization_of(hf_config), reader.name if reader else None, is_deterministic()
+    )
+    is_packed = set(backends) == {CPU_BACKEND}
+    lora = bool(get_lora().enable_lora)
+    return Runtime(
+        shard=shard,
+        stage=stage_of(spec, parallel.pp_rank, parallel.pp_size),
+        backends=backends,
+        window=current_window(spec),
+        packed=storage if is_packed else None,
+        reader=reader,
+        triton=not is_packed and uses_triton(spec, shard, dtype, get_device().device),
+        lora=lora,
+        plain_modules=frozenset(getattr(hf_config, "plain_modules", ())),
+        splits_last_layer=not (is_packed or lora or _watches_whole_layers()),
+    )
+
+
+def current_shard(spec: ModelSpec) -> Shard:
+    parallel = get_parallel()
+    return Shard.of(spec, parallel.tp_rank, parallel.tp_size, parallel.moe_ep_size)
+
+
+def _watches_whole_layers() -> bool:
+    """Offloading wraps a block's `forward`, and the recorders want every token's experts."""
+    flags = get_exec()
+    return bool(
+        flags.offload.cpu_offload_gb
+        or flags.offload.offload_group_size > 0
+        or flags.features.enable_return_routed_experts
+        or flags.moe.expert_distribution_recorder_mode
+    )
+
+
+def current_window(spec: ModelSpec) -> WindowArguments | None:
+    return window_arguments(spec.window, *attention_backends()) if spec.window else None

@@ -1,0 +1,1 @@
+"""What we change in the scheduler: KV pools, speculation and LoRA."""

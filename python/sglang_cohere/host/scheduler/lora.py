@@ -1,0 +1,145 @@
+"""The hooks that make SGLang's LoRA right for a Cohere model. They attach only with LoRA on."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
+from sglang.srt.lora.backend.lora_registry import register_lora_backend
+from sglang.srt.lora.dense.plan import DenseLoraKind
+from sglang.srt.runtime_context import get_parallel
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sglang_cohere.host.cpu.lora import CpuLoraBackend
+from sglang_cohere.host.hooks import Hook
+from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.host.version import sglang_is_before_1_0
+from sglang_cohere.weights.adapters import AdapterError, complete, read_adapter_config, scaling_of
+
+
+def read_config(stock: Callable[..., Any], config: Any, *args: Any) -> Any:
+    """Reads a local adapter_config.json as editors save it, and checks its values.
+
+    Why: SGLang stops at a byte order mark, and takes any value for the rank and alpha.
+    Remove when: `get_lora_config` reads bytes and checks types.
+    """
+    folder = Path(config.path)
+    return read_adapter_config(folder) if folder.is_dir() else stock(config, *args)
+
+
+def keep_adaptable(names: set[str], model: Any) -> set[str]:
+    """Narrows "all" to the modules that take adapters.
+
+    Why: SGLang also finds a vision tower's layers and the experts, and then stops the start.
+    Remove when: `auto_detect_lora_target_modules` asks the model.
+    """
+    mlp = () if model.spec.experts else ("gate_up_proj", "down_proj")
+    return names & {"qkv_proj", "o_proj", "embed_tokens", "lm_head", *mlp}
+
+
+def check_adapter(adapter: Any) -> None:
+    """Refuses an adapter that does not fit while it loads, and completes one that does.
+
+    Why: a wrong shape, or v without q, stops the scheduler at the first request, and rsLoRA's
+    scaling and per-module ranks are ignored.
+    Remove when: `LoRAAdapter` checks its tensors and reads those keys.
+    """
+    adapter.scaling = scaling_of(adapter.config.hf_config)
+    spec, groups = spec_of(adapter.base_hf_config), [layer.weights for layer in adapter.layers]
+    for tensors in (*groups, adapter.embedding_layers):
+        complete(tensors, spec, adapter.config.r)
+    if not any(groups) and not adapter.embedding_layers:
+        raise AdapterError("The adapter holds no tensor for this model's layers.")
+
+
+def survive_refusal(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Keeps a later pipeline stage running after it has refused an adapter.
+
+    Why: SGLang 1.0 stops the server, since only the first stage replies. On one machine every
+    stage checks the same file, so the first has refused it too.
+    Remove when: `_run_lora_update` compares the stages' results.
+    """
+    from sglang.srt.managers.io_struct import LoRAUpdateOutput
+
+    try:
+        return stock(*args, **kwargs)
+    except RuntimeError as error:
+        is_refusal = str(error).startswith("LoadLoRAAdapterReqInput failed on a later PP stage")
+        if not is_refusal or get_parallel().nnodes > 1:
+            raise
+        return LoRAUpdateOutput(success=False, error_message=str(error))
+
+
+def clear_vocabulary_slot(pool: Any, uid: str | None, slot: int, *_: Any, **__: Any) -> None:
+    """Zeroes what the slot's last adapter had for the embedding and the head.
+
+    Why: an adapter of only one of the two keeps the other's from its predecessor.
+    Remove when: `load_lora_weight_to_buffer` always clears both.
+    """
+    for buffers in (pool.embedding_B_buffer, pool.lm_head_B_buffer):
+        for buffer in buffers.values():
+            buffer[slot].zero_()
+
+
+def multiply_quantised_head(stock: Callable[..., Tensor], head: Any, x: Tensor) -> Tensor:
+    """Lets a wrapped head keep its quantisation method.
+
+    Why: the wrapper multiplies by `weight` itself, whatever that holds.
+    Remove when: `ParallelLMHeadWithLoRA.forward` calls `quant_method.apply`.
+    """
+    base = head.base_layer
+    if not should_apply_lm_head_quant_method(base, base.quant_method):
+        return stock(head, x)
+    logits = base.quant_method.apply(base, x, None)
+    if not head.lora_active:
+        return logits
+    return head.lora_backend.forward_with_base(
+        head,
+        x,
+        lambda: logits,
+        head.lm_head_A_buffer,
+        head.lm_head_B_buffer,
+        head.output_offset,
+        head.lora_offsets,
+        kind=DenseLoraKind.LM_HEAD,
+        pruned_batch_info=head._get_lm_head_batch_info(len(x)),
+    )
+
+
+def manage_on_cpu(stock: Callable[..., None], manager: Any, **settings: Any) -> None:
+    """Gives the manager our backend, and adapters in float32 like our activations.
+
+    Why: SGLang's backends are Triton kernels or ask for pinned memory, as its wrappers do.
+    Remove when: a platform can name a LoRA backend, and the wrappers pin only where they can.
+    """
+    register_lora_backend(CpuLoraBackend.name)(lambda: CpuLoraBackend)
+    with WithoutPinning():
+        stock(manager, **settings | {"lora_backend": CpuLoraBackend.name, "dtype": torch.float32})
+
+
+class WithoutPinning(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if function is Tensor.pin_memory:
+            return args[0]
+        return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
+
+
+_LORA = "sglang.srt.lora"
+_UPDATE = "sglang.srt.managers.scheduler.Scheduler._run_lora_update"
+HOOKS = (
+    Hook("after", f"{_LORA}.utils.auto_detect_lora_target_modules", keep_adaptable),
+    Hook("around", f"{_LORA}.lora_config.LoRAConfig.get_lora_config", read_config),
+    Hook("before", f"{_LORA}.lora.LoRAAdapter._normalize_weights", check_adapter),
+    Hook(
+        "before",
+        f"{_LORA}.mem_pool.LoRAMemoryPool.load_lora_weight_to_buffer",
+        clear_vocabulary_slot,
+    ),
+    Hook("around", f"{_LORA}.layers.ParallelLMHeadWithLoRA.forward", multiply_quantised_head),
+    *(() if sglang_is_before_1_0() else (Hook("around", _UPDATE, survive_refusal),)),
+)
+CPU_HOOKS = (Hook("around", f"{_LORA}.lora_manager.LoRAManager.__init__", manage_on_cpu),)

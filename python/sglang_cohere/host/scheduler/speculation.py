@@ -1,0 +1,73 @@
+"""Keeps the sliding window right while drafts are verified."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sglang_cohere.host.hooks import Hook, is_ours
+from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.host.model.windows import CPU_BACKEND, verifies_trees
+from sglang_cohere.host.version import sglang_is_before_1_0
+
+logger = logging.getLogger(__name__)
+
+
+def draft_chains(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Narrows NGRAM's drafts to chains, where the backend would be wrong on a tree.
+
+    Why: triton shows a branch's tokens too few keys, and trtllm_mha and aiter ignore the tree.
+    Remove when: those backends count a draft token's window from its position.
+    """
+    from sglang.srt.arg_groups.model_override_base import (
+        attention_backends_of,
+        model_config_of,
+        resolving_view,
+    )
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    flags = resolving_view(server_args)
+    backends, config = attention_backends_of(flags), model_config_of(server_args).hf_config
+    is_ngram = (flags.speculative_algorithm or "").upper() == "NGRAM"
+    is_wrong = is_ngram and CPU_BACKEND not in backends and not verifies_trees(backends)
+    if is_wrong and is_ours(config) and spec_of(config).window:
+        logger.warning(
+            "sglang-cohere sets --speculative-ngram-max-bfs-breadth 1, because %s keeps the "
+            "sliding window only for drafts that do not branch.",
+            " and ".join(dict.fromkeys(backends)),
+        )
+        breadths = {f"speculative_ngram_{end}_bfs_breadth": 1 for end in ("min", "max")}
+        declare_resolution(server_args, "sglang-cohere", **breadths)
+    previous(server_args)
+
+
+def check_speculation(flags: Any, backends: tuple[str, str]) -> None:
+    """Raises ValueError where no setting of ours makes verification right."""
+    if not flags.speculative_algorithm or CPU_BACKEND in backends:
+        return
+    if "torch_native" in backends or ("flashinfer" in backends and sglang_is_before_1_0()):
+        raise ValueError(
+            f"On this SGLang, {' with '.join(dict.fromkeys(backends))} cannot verify drafts past "
+            "the sliding window. Use --attention-backend fa3 or triton."
+        )
+    if (flags.speculative_eagle_topk or 1) > 1 and not verifies_trees(backends):
+        raise ValueError(
+            f"{' with '.join(dict.fromkeys(backends))} keeps the sliding window only for drafts "
+            "that do not branch. Use --speculative-eagle-topk 1, or --attention-backend fa3."
+        )
+
+
+def leave_room_for_drafts(extra_tokens: int) -> int:
+    """Widens each request's row of slots by all that a decode step reserves.
+
+    Why: a step reserves twice the drafts, but a row has room for them only once, so a reply that
+    nears the end of the context stops the server.
+    Remove when: SGLang 0.5 is no longer supported.
+    """
+    from sglang.srt.runtime_context import get_spec
+
+    return max(extra_tokens, 2 * (get_spec().speculative_num_draft_tokens or 0))
+
+
+HOOKS = (Hook("step", "handle_speculative_decoding", draft_chains),)
+_ROW_ROOM = "sglang.srt.mem_cache.allocation_sizing.get_req_to_token_extra_context_len"
+ROW_HOOKS = (Hook("after", _ROW_ROOM, leave_room_for_drafts),) if sglang_is_before_1_0() else ()

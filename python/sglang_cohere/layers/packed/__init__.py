@@ -1,0 +1,1 @@
+"""The layers that run on our CPU kernels, with packed weights."""

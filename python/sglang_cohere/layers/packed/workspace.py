@@ -1,0 +1,83 @@
+"""Activations that all joined blocks share, because fresh pages would cost a few percent."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sglang_cohere.cpu.matrices.storage import Storage
+from sglang_cohere.cpu.memory import huge_zeros
+from sglang_cohere.spec import ModelSpec
+from sglang_cohere.weights.shards import Shard
+
+
+class Activations(NamedTuple):
+    x: Tensor
+    """The residual."""
+    positions: Tensor
+    qkv: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    joined: Tensor
+    attended: Tensor
+    """The left of `joined`."""
+    mlp: Tensor
+    """The right of `joined`."""
+    gate_up: Tensor
+    """Used only with LoRA. Otherwise the product applies SwiGLU itself."""
+    gate: Tensor
+    up: Tensor
+
+    def for_mlp(self, width: int) -> "Activations":
+        """An MoE model's layers differ in that width, and the workspace has the largest."""
+        spare, gate_up = self.mlp.shape[1] - width, self.gate_up[:, : 2 * width]
+        return self._replace(
+            joined=self.joined[:, : self.joined.shape[1] - spare] if width else self.attended,
+            mlp=self.mlp[:, :width],
+            gate_up=gate_up,
+            gate=gate_up[:, :width],
+            up=gate_up[:, width:],
+        )
+
+
+class Workspace:
+    def __init__(self, spec: ModelSpec, shard: Shard, storage: Storage) -> None:
+        queries, keys = len(shard.heads) * spec.head_dim, len(shard.kv_heads) * spec.head_dim
+        self.storage, self.mlp_start = storage, storage.aligned(queries)
+        self._most_mlp = len(shard.share(max(map(spec.mlp_width, range(len(spec.layers))))))
+        self._widths = [spec.hidden_size, queries, keys, keys]
+        # float16 would overflow on large activations.
+        self._joined_dtype = torch.bfloat16 if storage.dtype == torch.bfloat16 else torch.float32
+        self._reserve(1)
+        self._current = self.views(1)
+
+    def holding(self, x: Tensor, positions: Tensor) -> Activations:
+        """The same views for as long as the number of tokens stays, with these values in them."""
+        work = self._current
+        if x is not work.x:
+            if len(x) != len(work.x):
+                if len(x) > len(self._x):
+                    self._reserve(2 * len(x))  # Pages that stay untouched take no memory.
+                work = self._current = self.views(len(x))
+            work.x.copy_(x)
+            work.positions.copy_(positions)
+        return work
+
+    def views(self, tokens: int) -> Activations:
+        qkv, joined, gate_up = self._qkv[:tokens], self._joined[:tokens], self._gate_up[:tokens]
+        q, k, v = qkv.split(self._widths[1:], dim=1)
+        attended, mlp = joined[:, : q.shape[1]], joined[:, self.mlp_start :]
+        x, positions, (gate, up) = (
+            self._x[:tokens],
+            self._positions[:tokens],
+            gate_up.tensor_split(2, 1),
+        )
+        return Activations(x, positions, qkv, q, k, v, joined, attended, mlp, gate_up, gate, up)
+
+    def _reserve(self, tokens: int) -> None:
+        self._x = huge_zeros((tokens, self._widths[0]), torch.float32)
+        self._positions = huge_zeros((tokens,), torch.int64)
+        self._qkv = huge_zeros((tokens, sum(self._widths[1:])), torch.float32)
+        self._joined = huge_zeros((tokens, self.mlp_start + self._most_mlp), self._joined_dtype)
+        self._gate_up = huge_zeros((tokens, 2 * self._most_mlp), torch.float32)

@@ -1,0 +1,1 @@
+"""The block that runs on our Triton kernels."""

@@ -1,0 +1,1 @@
+"""What fits: the plans of the KV pools, and what a set of devices holds."""

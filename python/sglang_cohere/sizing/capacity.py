@@ -1,0 +1,121 @@
+"""What a model takes of a set of devices, and how many requests then fit."""
+
+import bisect
+import math
+from dataclasses import dataclass, field
+
+from sglang_cohere.sizing.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
+from sglang_cohere.spec import ModelSpec
+from sglang_cohere.weights.names import EMBEDDING, HEAD, VISION_PARTS, checkpoint_shapes
+from sglang_cohere.weights.shards import Shard, Stage
+
+GIB = 2**30
+QUANTISED_BITS = {"int8": 8.125, "int4": 4.25, "fp8": 8.0}
+# SGLang's own ceiling on running requests.
+MOST_REQUESTS = 4096
+_WHOLE_ON_EACH_RANK = ("mlp.gate.weight", "position_embedding.weight")
+
+
+@dataclass(frozen=True)
+class Widths:
+    """Bits for each weight, scales included."""
+
+    matrix: float = 16
+    vocabulary: float = 16
+    vision: float = 16
+
+    @classmethod
+    def under(cls, quantization: str | None, cpu: bool, plain: float = 16) -> "Widths":
+        """Of a checkpoint that is rounded while it loads. No method is narrower than four bits."""
+        if not quantization:
+            return cls(plain, plain, plain)
+        bits = QUANTISED_BITS.get(quantization, 4)
+        # A CPU also rounds the vocabulary, and the tower to int8 under either flag.
+        return cls(bits, bits, QUANTISED_BITS["int8"]) if cpu else cls(bits, plain, bits)
+
+
+def weight_bytes(spec: ModelSpec, ranks: int, stage: Stage, widths: Widths) -> int:
+    """On each of the stage's devices."""
+    shard, bits = Shard.of(spec, 0, ranks), 0.0
+    for name, shape in checkpoint_shapes(spec).items():
+        share, each = 1 / ranks, widths.matrix
+        if name in (EMBEDDING, HEAD):
+            each = widths.vocabulary
+        elif len(shape) != 2 or "norm" in name or name.endswith(_WHOLE_ON_EACH_RANK):
+            share, each = 1, 16
+        elif name.startswith(VISION_PARTS):
+            each = widths.vision
+        elif name.endswith(("k_proj.weight", "v_proj.weight")):
+            share = len(shard.kv_heads) / spec.kv_heads
+        bits += stage.holds(name) * math.prod(shape) * share * each
+    return round(bits / 8)
+
+
+def gpu_reserve(
+    spec: ModelSpec, memory: float, chunk_tokens: int, context: int, backend: str | None = None
+) -> float:
+    """The GiB of a GPU that SGLang's default memory fraction keeps from weights and KV cache."""
+    # For activations and graphs.
+    usable = memory - max(1.5 + 1.5 * chunk_tokens / 1024, 10 if memory > 60 else 0)
+    if tower := spec.vision:
+        # It holds back more as the tower outgrows one of 24 layers of 1,024.
+        size = tower.layers * tower.hidden_size**2 / (24 * 1024**2)
+        usable *= 0.95 * min(max(1.1 - 0.1 * size, 0.8), 1.05)
+    if backend == "aiter" and context > 8192:
+        usable *= 0.85
+    # The driver takes about a gibibyte before SGLang looks.
+    return memory - usable + 1
+
+
+@dataclass(frozen=True)
+class Deployment:
+    spec: ModelSpec
+    ranks: int
+    stages: tuple[Stage, ...]
+    needs: SlidingNeeds
+    kv_bytes: int
+    """Of one value in the KV cache."""
+    widths: Widths = field(default_factory=Widths)
+    hybrid_pool: bool = True
+    """Otherwise the attention backend makes sliding layers keep every token."""
+
+    @property
+    def has_two_pools(self) -> bool:
+        mixes = all(stage.sliding_layers and stage.global_layers for stage in self.stages)
+        return self.hybrid_pool and mixes
+
+    def weight_bytes(self, stage: Stage) -> int:
+        return weight_bytes(self.spec, self.ranks, stage, self.widths)
+
+    def sliding_tokens(self, requests: int, length: int) -> int:
+        tokens = requests * length
+        pools = self._pools(self.stages[0], requests) if self.has_two_pools else None
+        return pools.sliding_tokens(tokens) if pools else tokens
+
+    def cache_bytes(self, stage: Stage, requests: int, length: int, plain: bool = False) -> int:
+        """On each of the stage's devices. In a `plain` pool every layer keeps every token."""
+        if plain or not self.has_two_pools:
+            return requests * length * len(stage.layers) * self._layer_token_bytes
+        return self._pools(stage, requests).total_bytes(requests * length)
+
+    def requests_that_fit(self, length: int, device_bytes: int, plain: bool = False) -> int:
+        def most_in(stage: Stage) -> int:
+            return bisect.bisect_right(
+                range(1, MOST_REQUESTS + 1),
+                device_bytes - self.weight_bytes(stage),
+                key=lambda requests: self.cache_bytes(stage, requests, length, plain),
+            )
+
+        return min(map(most_in, self.stages))
+
+    @property
+    def _layer_token_bytes(self) -> int:
+        heads = Shard.of(self.spec, 0, self.ranks).kv_heads
+        return 2 * len(heads) * self.spec.head_dim * self.kv_bytes
+
+    def _pools(self, stage: Stage, requests: int) -> PoolPlan:
+        each, sliding = self._layer_token_bytes, sum(s.sliding_layers for s in self.stages)
+        ratio = short_request_ratio(len(self.spec.layers) - sliding, sliding)
+        return PoolPlan(
+            stage.global_layers * each, stage.sliding_layers * each, self.needs, ratio, requests
+        )

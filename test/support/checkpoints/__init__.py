@@ -1,0 +1,1 @@
+"""Checkpoints as other tools write them."""
