@@ -39,7 +39,7 @@ def reference_letter_logprobs(
 def reference_predictions(
     reference: Reference, tokenizer: Tokenizer, items: Sequence[Item]
 ) -> list[str]:
-    """By the script's rule: one greedy token, of the whole vocabulary."""
+    """transformers' answers by the MMLU script's rule: one greedy token of the vocabulary."""
     tokens = (int(row.argmax()) for row in _next_logprobs(reference, tokenizer, items))
     return [prediction_of({"text": tokenizer.decode([token])}) for token in tokens]
 

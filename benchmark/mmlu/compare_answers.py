@@ -17,7 +17,7 @@ from sglang_cohere.evals.mmlu.prompts import Item
 from sglang_cohere.evals.mmlu.scores import scores_by_category
 from sglang_cohere.evals.reference import Reference
 
-LEAST_AGREEMENT = 97
+MIN_AGREEMENT = 97
 
 
 def main() -> int:
@@ -27,7 +27,7 @@ def main() -> int:
         "files",
         nargs="+",
         type=Path,
-        help=f"from --raw-result-file; the first must agree on {LEAST_AGREEMENT}%% of questions",
+        help=f"from --raw-result-file; the first must agree on {MIN_AGREEMENT}%% of questions",
     )
     args = parser.parse_args()
 
@@ -44,7 +44,7 @@ def main() -> int:
         agreements.append(100 * sum(map(operator.eq, predictions, expected)) / len(items))
         score = scores_by_category(items, predictions)["overall"]
         print(f"{file}: {score}, the same answer on {agreements[-1]:.1f}%")
-    passed = agreements[0] >= LEAST_AGREEMENT
+    passed = agreements[0] >= MIN_AGREEMENT
     print("PASS" if passed else "FAIL")
     return 0 if passed else 1
 

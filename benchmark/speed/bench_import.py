@@ -16,7 +16,7 @@ import sglang_cohere.plugin
 sglang_cohere.plugin.register()
 print(middle - started, time.perf_counter() - middle)
 """
-ROUNDS, MOST_SECONDS = 5, 0.05
+ROUNDS, MAX_SECONDS = 5, 0.05
 
 
 def main() -> int:
@@ -25,7 +25,7 @@ def main() -> int:
     launcher, plugin = map(statistics.median, zip(*rounds, strict=True))
     print(f"SGLang's launcher: {1000 * launcher:.0f} ms")
     print(f"The plugin: {1000 * plugin:.0f} ms, or {plugin / launcher:.1%} of that")
-    return int(plugin > MOST_SECONDS)
+    return int(plugin > MAX_SECONDS)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ REPLIES = {
     "long arguments": ('<|START_ACTION|>[{"tool_name": "f", "parameters": {"a": "', [" word"]),
     "Command R": ("Grounded answer:", ["It", " is", " <co: 1", ">", "so", "</co", ": 1>", "\n"]),
 }
-MOST_GROWTH = 15
+MAX_GROWTH = 15
 
 
 def seconds(name: str, tokens: int) -> float:
@@ -33,7 +33,7 @@ def main() -> int:
         short, long = (min(seconds(name, tokens) for _ in range(5)) for tokens in (4000, 40000))
         growths.append(long / short)
         print(f"{name}: {1000 * short:.0f} ms and {1000 * long:.0f} ms, {growths[-1]:.1f} times")
-    return int(max(growths) > MOST_GROWTH)
+    return int(max(growths) > MAX_GROWTH)
 
 
 if __name__ == "__main__":

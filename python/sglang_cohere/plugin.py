@@ -2,48 +2,23 @@
 
 import importlib.metadata
 import os
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from sglang_cohere.host.hooks import Hook
+from sglang_cohere.host.failure import stop_cohere_models_on_error
 
 
 def register() -> None:
-    from sglang.srt import platforms
+    with stop_cohere_models_on_error():
+        from sglang_cohere.host.launch.entrances import attach_for_launch
 
-    from sglang_cohere.host import hooks
-    from sglang_cohere.host.launch import quantization
-
-    # Our CPU platform has hooks too, and SGLang applies only those that it knows by now.
-    _ = platforms.current_platform
-    quantization.offer_methods()
-    hooks.attach(*hooks_for_every_launch())
-
-
-def hooks_for_every_launch() -> list["Hook"]:
-    from sglang_cohere.host.chat import hooks as chat
-    from sglang_cohere.host.http import request_checks, tokenizer
-    from sglang_cohere.host.launch import (
-        arguments,
-        checkpoint_files,
-        config,
-        quantization,
-        registry,
-        signals,
-    )
-    from sglang_cohere.host.model import rank_weights
-    from sglang_cohere.host.scheduler import pool, speculation
-
-    modules = [arguments, checkpoint_files, config, pool, quantization, registry, request_checks]
-    modules += [chat, rank_weights, signals, speculation, tokenizer]
-    return [hook for module in modules for hook in module.HOOKS]
+        attach_for_launch()
 
 
 def choose_platform() -> str | None:
     """Names our CPU platform, unless SGLang has a device or a CPU engine of its own."""
-    from sglang_cohere.host.launch.other_entrances import watch_arguments
+    with stop_cohere_models_on_error():
+        from sglang_cohere.host.launch.entrances import watch_arguments
 
-    watch_arguments(register)
+        watch_arguments()
     return "sglang_cohere.host.cpu.platform.CpuPlatform" if needs_our_platform() else None
 
 

@@ -21,8 +21,8 @@ def test_config_with_windows_line_ends_gives_the_same_model(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (TEXT.encode("utf-8-sig"), "starts with a byte order mark"),
-        (TEXT.encode("utf-16"), "is in utf-16"),
+        (TEXT.encode("utf-8-sig"), "has a byte order mark"),
+        (TEXT.encode("utf-16"), ".*is in UTF-16"),
         (TEXT.replace("{", '{"note": "é",', 1).encode("cp1252"), "is not Unicode"),
         (TEXT.replace("\n}", ",\n}").encode(), r"is not JSON: .*line \d+"),
     ],

@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
-from sglang_cohere.cpu.abi import DTYPES, FACTOR_DTYPES, Finish
+from sglang_cohere.cpu.abi import DTYPES, FACTOR_DTYPES, Epilogue
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.quantised import CodedRows, Coding, Factor, QuantisedMatrix
 from sglang_cohere.cpu.matrices.repack import repack
@@ -65,24 +65,24 @@ def test_every_coding_is_multiplied_across_depth_blocks_and_tiles(library, codin
     st.tuples(st.sampled_from(list(DTYPES)))
     | st.tuples(st.sampled_from(list(FACTOR_DTYPES)), st.sampled_from(list(DTYPES))),
     st.booleans(),
-    st.sampled_from([Finish.STORE, Finish.ADD, Finish.GATE]),
+    st.sampled_from([Epilogue.STORE, Epilogue.ADD, Epilogue.GATE]),
 )
-@example(SMALL_TABLE, 70, (0, 512), 16, (torch.float8_e4m3fn, torch.float32), False, Finish.ADD)
-@example(Coding(4), 64, (96, 384), 32, (torch.int8, torch.float16), False, Finish.GATE)
+@example(SMALL_TABLE, 70, (0, 512), 16, (torch.float8_e4m3fn, torch.float32), False, Epilogue.ADD)
+@example(Coding(4), 64, (96, 384), 32, (torch.int8, torch.float16), False, Epilogue.GATE)
 def test_any_share_of_any_layout_keeps_its_values(
-    library, coding, outputs, columns, span, dtypes, shuffled, finish
+    library, coding, outputs, columns, span, dtypes, shuffled, epilogue
 ):
     torch.manual_seed(0)
     whole = random_matrix(coding, outputs + 3, sum(columns) + 5, span, dtypes, shuffled)
     source = whole[3:, columns[0] : sum(columns)]
     weights = whole.dequantise()[3:, columns[0] : sum(columns)]
-    matrix = repack(library, source, "y", Part(outputs, finish))
+    matrix = repack(library, source, "y", Part(outputs, epilogue))
     size = float(weights.abs().max())
     found = matrix.read(torch.arange(outputs))
     torch.testing.assert_close(found, weights, atol=2e-7 * size, rtol=0)
 
     x, out = exact_inputs(7, columns[1]), torch.randn(7, outputs)
-    expected = reference.multiply(x, [weights], finish, out.clone())
+    expected = reference.multiply(x, [weights], epilogue, out.clone())
     matrix.multiply(x, {"y": out})
     torch.testing.assert_close(out.double(), expected, atol=2e-5 * max(size, 1), rtol=2e-5)
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.attention import PagedBatch, attend_within_tiles
 from sglang_cohere.cpu.experts import PackedExperts
-from sglang_cohere.cpu.matrices.onednn import LEAST_TOKENS, OneDnnMatrix
+from sglang_cohere.cpu.matrices.onednn import MIN_TOKENS, OneDnnMatrix
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
 from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.cpu.norm import Norm
@@ -98,16 +98,16 @@ def test_token_that_is_not_a_number_spoils_only_itself(library):
 def test_bias_comes_before_gelu(library, kind, dtype, error):
     generator = torch.Generator().manual_seed(3)
     x, weight, bias = (
-        torch.randn(s, generator=generator) for s in ((LEAST_TOKENS, 20), (531, 20), (531,))
+        torch.randn(s, generator=generator) for s in ((MIN_TOKENS, 20), (531, 20), (531,))
     )
     matrix, out = (
-        kind(library, 20, {"y": Part(531, Finish.GELU, bias)}, dtype),
+        kind(library, 20, {"y": Part(531, Epilogue.GELU, bias)}, dtype),
         torch.empty(len(x), 531),
     )
     matrix.write(weight / 4, "y")
     matrix.multiply(x, {"y": out})
     joined = torch.cat([x, torch.ones(len(x), 1)], 1), [torch.cat([weight / 4, bias[:, None]], 1)]
-    assert (out - reference.multiply(*joined, Finish.GELU, out)).abs().max() < error
+    assert (out - reference.multiply(*joined, Epilogue.GELU, out)).abs().max() < error
 
 
 @pytest.mark.parametrize("patches", [4, 36, 201])

@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from sglang_cohere.cpu import reference
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.matrices import storage
-from sglang_cohere.cpu.matrices.onednn import LEAST_TOKENS, OneDnnMatrix
+from sglang_cohere.cpu.matrices.onednn import MIN_TOKENS, OneDnnMatrix
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.norm import Norm
 
 
-@pytest.mark.parametrize("finish", Finish)
-@pytest.mark.parametrize("tokens", [3, LEAST_TOKENS])
-def test_product_matches_the_reference_on_both_sides_of_the_threshold(finish, tokens):
+@pytest.mark.parametrize("epilogue", Epilogue)
+@pytest.mark.parametrize("tokens", [3, MIN_TOKENS])
+def test_product_matches_the_reference_on_both_sides_of_the_threshold(epilogue, tokens):
     torch.manual_seed(0)
-    part = Part(530, finish)
+    part = Part(530, epilogue)
     matrix = OneDnnMatrix(active_library(), 45, {"other": Part(20), "y": part}, torch.bfloat16)
     weights = [(torch.randn(530, 45) / 7).bfloat16() for _ in range(part.halves)]
     for half, weight in enumerate(weights):
@@ -26,7 +26,7 @@ def test_product_matches_the_reference_on_both_sides_of_the_threshold(finish, to
         torch.randn(tokens, 530),
         Norm(torch.randn(1, 45), 1e-5, True),
     )
-    expected = reference.multiply(reference.normalise(x, norm), weights, finish, out.clone())
+    expected = reference.multiply(reference.normalise(x, norm), weights, epilogue, out.clone())
     matrix.multiply(x, {"y": out}, norm)
     # The inputs and the sums are each rounded to bfloat16.
     assert (out - expected).norm() / expected.norm() < 2**-7

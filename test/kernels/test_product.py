@@ -4,16 +4,16 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
-from sglang_cohere.cpu.abi import DTYPES, Finish
+from sglang_cohere.cpu.abi import DTYPES, Epilogue
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
 from sglang_cohere.cpu.norm import Norm
 
 dtypes = st.sampled_from(list(DTYPES))
 
 
-def packed(library, weights, finish=Finish.STORE):
+def packed(library, weights, epilogue=Epilogue.STORE):
     outputs, inputs = weights[0].shape
-    matrix = PackedMatrix(library, inputs, {"y": Part(outputs, finish)}, weights[0].dtype)
+    matrix = PackedMatrix(library, inputs, {"y": Part(outputs, epilogue)}, weights[0].dtype)
     for half, weight in enumerate(weights):
         matrix.write(weight, "y", half=half)
     return matrix
@@ -26,25 +26,25 @@ def product(matrix, x, norm=None, dtype=torch.float32):
 
 
 @given(
-    st.integers(1, 40), st.integers(1, 300), st.integers(1, 150), dtypes, st.sampled_from(Finish)
+    st.integers(1, 40), st.integers(1, 300), st.integers(1, 150), dtypes, st.sampled_from(Epilogue)
 )
-@example(1, 4099, 70, torch.bfloat16, Finish.STORE)
-@example(16, 2100, 600, torch.bfloat16, Finish.SWIGLU)
-@example(1601, 1100, 33, torch.bfloat16, Finish.ADD)
-@example(200, 1030, 300, torch.float32, Finish.SWIGLU)
-def test_product_matches_the_reference(library, tokens, inputs, outputs, dtype, finish):
+@example(1, 4099, 70, torch.bfloat16, Epilogue.STORE)
+@example(16, 2100, 600, torch.bfloat16, Epilogue.SWIGLU)
+@example(1601, 1100, 33, torch.bfloat16, Epilogue.ADD)
+@example(200, 1030, 300, torch.float32, Epilogue.SWIGLU)
+def test_product_matches_the_reference(library, tokens, inputs, outputs, dtype, epilogue):
     torch.manual_seed(0)
     # Inputs that the weights' dtype holds exactly leave only float32 summing as an error.
     x = torch.randn(tokens, inputs + 3).to(dtype)[:, :inputs]
-    halves = 2 if finish == Finish.SWIGLU else 1
+    halves = 2 if epilogue == Epilogue.SWIGLU else 1
     weights = [(torch.randn(outputs, inputs) / inputs**0.5).to(dtype) for _ in range(halves)]
     frame = torch.full((tokens + 2, outputs + 2), torch.nan)
     out = frame[1:-1, 1:-1]
-    if finish in (Finish.ADD, Finish.GATE):
+    if epilogue in (Epilogue.ADD, Epilogue.GATE):
         out.normal_()
-    expected = reference.multiply(x, weights, finish, out.clone())
+    expected = reference.multiply(x, weights, epilogue, out.clone())
 
-    packed(library, weights, finish).multiply(x, {"y": out})
+    packed(library, weights, epilogue).multiply(x, {"y": out})
 
     torch.testing.assert_close(out.double(), expected, atol=2e-5, rtol=2e-5)
     assert frame.isnan().sum() == frame.numel() - out.numel()
@@ -94,7 +94,7 @@ def test_every_16_bit_value_is_read_and_rounded_like_torch(library, dtype):
 
 def test_swiglu_is_finite_and_right_at_extreme_gates(library):
     gates = torch.tensor([-3e38, -1e4, -88.0, -20.0, -1e-30, 0.0, 1e-30, 20.0, 88.0, 1e4, 3e38])
-    matrix = packed(library, [gates[:, None], torch.ones(len(gates), 1)], Finish.SWIGLU)
+    matrix = packed(library, [gates[:, None], torch.ones(len(gates), 1)], Epilogue.SWIGLU)
     expected = torch.nn.functional.silu(gates.double()).float()
     torch.testing.assert_close(
         product(matrix, torch.ones(1, 1))[0], expected, atol=1e-30, rtol=1e-5

@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 import pytest
 import requests
 
-from sglang_cohere.chat import limits
+from sglang_cohere.chat.limits import MAX_DOCUMENTS, MAX_NESTING, MAX_TOOLS
 from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.pictures import data_url, picture
+from sglang_cohere.host.http import limits
 from support.parity import ask, assert_parity, prompt
 
 ROW = [0.5] * 108
@@ -63,8 +64,8 @@ REFUSED = [
     (sampling(stop_regex="("), "stop_regex"),
     (sampling(min_new_tokens=1, stop_token_ids=[331]), "stop token id is 331"),
     (sampling(min_new_tokens=1, regex="a"), "takes no min_new_tokens"),
-    (sampling(n=limits.MOST_REPLIES + 1), "replies"),
-    (sampling(custom_params=nested(limits.MOST_NESTING + 2)), "nests JSON"),
+    (sampling(n=limits.MAX_REPLIES + 1), "replies"),
+    (sampling(custom_params=nested(MAX_NESTING + 2)), "nests JSON"),
 ]
 
 
@@ -114,14 +115,14 @@ def test_grammar_that_allows_no_token_ends_only_its_own_request(tight):
 
 
 def test_too_many_images_are_refused(seeing):
-    count = limits.MOST_IMAGES + 1
+    count = limits.MAX_IMAGES + 1
     body = {"text": seeing.processor.image_token * count, "image_data": ["unread"] * count}
-    assert_refused(seeing, body, str(limits.MOST_IMAGES))
+    assert_refused(seeing, body, str(limits.MAX_IMAGES))
 
 
 def test_huge_body_is_refused_before_it_is_sent(tight):
     connection = http.client.HTTPConnection(urlsplit(tight.server.url).netloc, timeout=30)
-    headers = {"Content-Type": "application/json", "Content-Length": limits.MOST_BODY_BYTES + 1}
+    headers = {"Content-Type": "application/json", "Content-Length": limits.MAX_BODY_BYTES + 1}
     connection.request("POST", "/generate", json.dumps({"text": "a"}), headers)
     assert connection.getresponse().status == 413
 
@@ -133,9 +134,9 @@ def test_chat_past_a_limit_gets_a_400_that_states_it(chatting, route, field):
         return {"type": "function", "function": {"name": f"f{index}", "parameters": parameters}}
 
     limit, fields = {
-        "documents": (limits.MOST_DOCUMENTS, {"documents": ["a"] * (limits.MOST_DOCUMENTS + 1)}),
-        "tools": (limits.MOST_TOOLS, {"tools": list(map(tool, range(limits.MOST_TOOLS + 1)))}),
-        "nesting": (limits.MOST_NESTING, {"tools": [tool(0, **nested(limits.MOST_NESTING + 2))]}),
+        "documents": (MAX_DOCUMENTS, {"documents": ["a"] * (MAX_DOCUMENTS + 1)}),
+        "tools": (MAX_TOOLS, {"tools": list(map(tool, range(MAX_TOOLS + 1)))}),
+        "nesting": (MAX_NESTING, {"tools": [tool(0, **nested(MAX_NESTING + 2))]}),
     }[field]
     messages = [{"role": "user", "content": "Hi"}]
     reply = chatting.post(route, {"model": "m", "messages": messages, **fields})

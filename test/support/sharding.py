@@ -44,9 +44,9 @@ def load_each_rank(path):
     load_plugins()
     arguments = resolved_arguments(path, ["--attention-backend", "triton", "--tp-size", "8"])
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
+    from sglang_cohere.host.model.parameters import fill_parameters
     from sglang_cohere.host.model.runtime import current_runtime
     from sglang_cohere.models.cohere2 import CohereModel
-    from sglang_cohere.weights.loading import load_checkpoint
 
     config, spec, loaded = model_config_of(arguments).hf_config, parse_spec(CONFIG), {}
     for rank in range(RANKS):
@@ -54,9 +54,9 @@ def load_each_rank(path):
         place = {"tp_rank": rank, "attn_tp_rank": rank, "moe_tp_rank": rank, "tp_group": group}
         for triton in (False, True):
             with get_parallel().override(**place), torch.device("meta"):
-                runtime = dataclasses.replace(current_runtime(spec, config), triton=triton)
-                model = torch.nn.ModuleDict({"model": CohereModel(spec, runtime, None, "model")})
+                runtime = dataclasses.replace(current_runtime(spec, config, None), triton=triton)
+                model = torch.nn.ModuleDict({"model": CohereModel(spec, runtime, "model")})
             with Copies() as copies:
-                load_checkpoint(model, spec, copies.tensors(), whole=True)
+                fill_parameters(model, spec, copies.tensors(), whole=True)
             loaded[rank, triton] = copies.blocks, sum(p.numel() for p in model.parameters())
     return loaded

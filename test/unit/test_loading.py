@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from sglang_cohere.evals.random_model import SMALL, random_tensors
+from sglang_cohere.host.model.parameters import fill_parameters
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.errors import CheckpointError
-from sglang_cohere.weights.loading import load_checkpoint
 from sglang_cohere.weights.names import EMBEDDING, HEAD
 
 FORMS = {
@@ -33,7 +33,7 @@ def load(request):
         model.named_parameters = parameters.items
         tensors = dict(random_tensors(SMALL))
         change(tensors)
-        load_checkpoint(model, parse_spec(SMALL), tensors.items(), whole=whole)
+        fill_parameters(model, parse_spec(SMALL), tensors.items(), whole=whole)
         return received
 
     return load

@@ -12,7 +12,7 @@ _ON_GPU = re.compile("all_?reduce|cross_device_reduce", re.IGNORECASE)
 
 
 def count_all_reduces(server: Client, prompt: list[int]) -> int:
-    """On the first rank of a server on this machine, for a prompt of one chunk."""
+    """Counts on the first rank of a server on this machine, for a prompt of one chunk."""
     with tempfile.TemporaryDirectory() as folder:
         on_cpu = server.get("/server_info")["device"] == "cpu"
         settings = {"activities": ["CPU" if on_cpu else "GPU"], "record_shapes": True}

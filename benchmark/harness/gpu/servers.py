@@ -1,6 +1,7 @@
 """Compares whole servers, one at a time: ours, SGLang's own class, and vLLM."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
 import statistics
@@ -12,17 +13,13 @@ from typing import Any
 import torch
 
 from harness.gpu.collectives import count_all_reduces
-from sglang_cohere.evals.gpu_check.engines import OpenAiEngine, vllm_server
-from sglang_cohere.evals.gpu_check.pools import LEAST_REQUESTS, LONG_REQUEST, long_requests, pool_of
+from sglang_cohere.evals.gpu_check.engines import MIN_SPEED, OURS, STOCK, OpenAiEngine
+from sglang_cohere.evals.gpu_check.pools import LONG_REQUEST, MIN_REQUESTS, long_requests, pool_of
 from sglang_cohere.evals.loads import MANY_STREAMS, MMLU, ONE_STREAM, Load
 from sglang_cohere.evals.results import write_result
-from sglang_cohere.evals.server import Server, serve, serve_stock
+from sglang_cohere.evals.server import Server, serve, serve_command, serve_stock
 from sglang_cohere.spec import ModelSpec, parse_spec
 from sglang_cohere.weights.config_file import read_config
-
-OURS, STOCK = "sglang-cohere", "SGLang's own class"
-# The goal, as a multiple of the speed of SGLang's own class.
-LEAST_SPEED = 1.15
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     if python := args.vllm_python or (importlib.util.find_spec("vllm") and sys.executable):
         length = ["--max-model-len", str(LONG_REQUEST)]
-        starters["vLLM"] = lambda: vllm_server(python, model, args.tp_size, length)
+        starters["vLLM"] = lambda: _vllm_server(python, model, args.tp_size, length)
     results: dict[str, dict[str, Any]] = {}
     for name, start in starters.items():
         with start() as server:
@@ -50,6 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     misses = _report(results)
     print("", *(f"MISSED {miss}" for miss in misses), sep="\n")
     return 1 if misses else 0
+
+
+def _vllm_server(
+    python: str, model: str | Path, ranks: int, flags: Sequence[str] = ()
+) -> contextlib.AbstractContextManager[Server]:
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
+    command += ["--tensor-parallel-size", str(ranks), *flags]
+    return serve_command(command, "Application startup complete", start_seconds=None)
 
 
 def _measure(
@@ -70,7 +75,7 @@ def _measure(
     if is_sglang:
         result["pool"] = pool_of(server)
         if args.tp_size > 1:
-            # The embedding has one too.
+            # The embedding's all-reduce is not counted.
             result["all-reduces"] = count_all_reduces(server, [5, 6, 7, 8]) - 1
     return result
 
@@ -84,8 +89,8 @@ def _report(results: dict[str, dict[str, Any]]) -> list[str]:
         cells = [f"{statistics.median(r):.4g} ({min(r):.4g} to {max(r):.4g})" for r in rounds]
         ratio = statistics.median(rounds[0]) / statistics.median(rounds[1])
         print(f"| {cell} | {' | '.join(cells)} | {ratio:.2f}x |")
-        if ratio < LEAST_SPEED:
-            misses.append(f"{cell}: {ratio:.2f} times SGLang's own class, not {LEAST_SPEED}")
+        if ratio < MIN_SPEED:
+            misses.append(f"{cell}: {ratio:.2f} times SGLang's own class, not {MIN_SPEED}")
     if "all-reduces" in ours:
         print(
             line := f"All-reduces in the layers: {ours['all-reduces']}, not {stock['all-reduces']}"
@@ -94,7 +99,7 @@ def _report(results: dict[str, dict[str, Any]]) -> list[str]:
             misses.append(line)
     if long := ours.get("long requests"):
         print(line := f"32k requests at once: {long['ours']}, and {long['plain']} in a plain pool")
-        if long["ours"] < LEAST_REQUESTS * max(long["plain"], 1):
+        if long["ours"] < MIN_REQUESTS * max(long["plain"], 1):
             misses.append(line)
     return misses
 

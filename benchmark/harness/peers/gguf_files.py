@@ -1,7 +1,6 @@
 """The same checkpoints as GGUF files, quantised by llama.cpp itself."""
 
 import ctypes
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from harness.peers.llama import quiet_llama
 from sglang_cohere.evals.checkpoint import interleave_rotary_pairs, read_tensors
 from sglang_cohere.spec import ModelSpec, parse_spec
 from sglang_cohere.weights.cache import cache_folder, new_folder
+from sglang_cohere.weights.text_files import read_object
 
 _FILE = "model.gguf"
 _FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
@@ -62,7 +62,7 @@ def _folder(checkpoint: Path, kind: str) -> Path:
 
 
 def _config(checkpoint: Path) -> dict[str, Any]:
-    return json.loads((checkpoint / "config.json").read_text())
+    return read_object(checkpoint / "config.json")
 
 
 def _converted(checkpoint: Path, kind: str) -> Iterator[_Stored]:

@@ -20,9 +20,9 @@ from sglang_cohere.evals.server import Server, serve
 
 # Together they ask for several times what the pools hold.
 _CLIENTS = 48
-_MOST_GROWTH = 1.01
+_MAX_GROWTH = 1.01
 # A shorter run is all warm-up.
-_LEAST_MINUTES_FOR_MEMORY = 10
+_MIN_MINUTES_FOR_MEMORY = 10
 _FULL = 0.9
 _FLAGS = {
     "--dtype": "float32",
@@ -84,10 +84,10 @@ def soak(server: Server, traffic: Traffic, minutes: float) -> dict[str, Any]:
 
 def faults_of(result: dict[str, Any]) -> list[str]:
     _, warm, *_, last = result["resident_mib"]
-    is_long = result["minutes"] >= _LEAST_MINUTES_FOR_MEMORY
+    is_long = result["minutes"] >= _MIN_MINUTES_FOR_MEMORY
     checks = {
         "KV slots are still held": any(result["held_slots"]),
-        f"Memory grew from {warm} to {last} MiB": is_long and last > _MOST_GROWTH * warm,
+        f"Memory grew from {warm} to {last} MiB": is_long and last > _MAX_GROWTH * warm,
         "No request was retracted": not result["counts"].get("retracted"),
         "A pool never filled": not all(result["times_seen_full"].values()),
     }
@@ -95,7 +95,7 @@ def faults_of(result: dict[str, Any]) -> list[str]:
 
 
 def _held_slots(server: Server) -> list[float]:
-    """In each pool, with no request running and the prefix cache empty."""
+    """The slots still held in each pool, with no request running and an empty prefix cache."""
     server.flush_cache()
     sizes = _gauges(server, "max_total_num_tokens", "max_total_num_tokens_swa")
     for _ in range(40):  # An idle scheduler renews its gauges every 30 seconds.
@@ -117,7 +117,7 @@ def _resident_bytes(server: Server) -> int:
 
 
 def _medians(samples: list[int], parts: int = 6) -> list[int]:
-    """Of each sixth of the run, in MiB. The first is the warm-up."""
+    """The median memory in each sixth of the run, in MiB. The first is the warm-up."""
     size = len(samples) // parts
     runs = (samples[part * size : (part + 1) * size] or [0] for part in range(parts))
     return [round(statistics.median(run) / 2**20) for run in runs]

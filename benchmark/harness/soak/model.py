@@ -34,7 +34,7 @@ class SoakModel:
     def largest_error(
         self, text: str, images: Sequence[Image.Image], adapter: str | None, reply: Any
     ) -> float:
-        """Among the logprobs of a reply's tokens."""
+        """The largest error among the logprobs of a reply's tokens."""
         with self._lock:
             inputs = self.processor(images=images or None, text=text, return_tensors="pt")
             prompt, rows = inputs["input_ids"][0].tolist(), reply["output_token_logprobs"]

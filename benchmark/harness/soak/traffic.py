@@ -23,7 +23,7 @@ _BAD: tuple[dict[str, Any], ...] = (
     {"input_ids": [5, -1]},
     {"input_ids": [5, 10**6]},
     {"input_ids": [5] * CONTEXT},
-    # It fits the context, but never the pool.
+    # This prompt fits the context, but never the pool.
     {"input_ids": [5] * (GLOBAL_POOL + 1)},
     {"input_embeds": [[0.5]]},
     {"text": "a", "lora_path": "absent"},

@@ -16,7 +16,7 @@ from harness.peers.process import run_remotely
 from harness.speed.engines import OURS, our_server
 from harness.speed.report import describe_machine
 from harness.speed.stored_formats import FORMATS
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.matrices.storage import LAYOUTS, Storage
@@ -25,7 +25,7 @@ from sglang_cohere.evals.loads import KV_TOKENS, SHORT_LOADS
 from sglang_cohere.evals.random_model import R7B_EIGHTH, write_random_model
 from sglang_cohere.weights.cache import cache_folder
 
-LEAST_SHARE = 0.85
+MIN_SHARE = 0.85
 _HIDDEN, _KEYS, _MLP = 4096, 1024, 14336
 _PROMPT_TOKENS = 192
 
@@ -37,7 +37,7 @@ class Layer:
         is_ours = name in LAYOUTS
         storage = Storage(torch.bfloat16, name) if is_ours else Storage(torch.bfloat16, None, name)
         parts = {"q": Part(_HIDDEN), "k": Part(_KEYS), "v": Part(_KEYS)}
-        parts["mlp"] = Part(_MLP, Finish.SWIGLU)
+        parts["mlp"] = Part(_MLP, Epilogue.SWIGLU)
         self._first = storage.matrix(_HIDDEN, parts, lookup=True)
         self._second = storage.matrix(_HIDDEN + _MLP, {"x": Part(_HIDDEN)}, lookup=True)
         self.bytes = self.weights = self.load_seconds = 0.0
@@ -102,8 +102,8 @@ def compare_products(names: Sequence[str], rounds: int) -> list[str]:
             f"| {name} | {bits:.2f} | {rates[name] / 1e9:.1f} | {share:.0%} of {match} "
             f"| {operations / 1e9:.0f} | {layer.load_seconds * 8e9 / layer.weights:.0f} |"
         )
-        if share < LEAST_SHARE:
-            missed.append(f"{name}: {share:.0%} of {match}'s bandwidth, not {LEAST_SHARE:.0%}")
+        if share < MIN_SHARE:
+            missed.append(f"{name}: {share:.0%} of {match}'s bandwidth, not {MIN_SHARE:.0%}")
     return missed
 
 

@@ -61,7 +61,7 @@ def _bits(width: str) -> float:
 
 
 def _weights_used(spec: ModelSpec, tokens: int, layers: range | None = None) -> float:
-    """By any of the tokens, if each picks its experts at random."""
+    """The weights that any of the tokens uses, if each picks its experts at random."""
     chance = 1 - (1 - spec.experts.active / spec.experts.count) ** tokens if spec.experts else 1
     return sum(
         math.prod(shape) * (1 if expert_of(name) is None else chance)

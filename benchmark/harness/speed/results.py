@@ -26,7 +26,7 @@ MEAN_RATIO = 1.5
 # With integer weights, these cells should reach this ratio or the high share.
 INTEGER_RATIO, INTEGER_CELLS = 2, (PREFILL, LONG_PREFILL, MANY_STREAMS, MMLU)
 MEMORY_RATIO = 1.1
-# Of an MoE model's one stream, at any width.
+# The share of the limit that one stream of an MoE model should reach, at any width.
 EXPERTS_SHARE = 0.65
 
 
@@ -34,7 +34,7 @@ EXPERTS_SHARE = 0.65
 class EngineResult:
     settings: str
     start_seconds: float
-    """From launch to first token."""
+    """The time from the launch to the first token."""
     peak_bytes: int = 0
     speeds: dict[str, list[float]] = field(default_factory=dict)
     """Tokens a second by cell, one figure per round."""
@@ -49,7 +49,7 @@ class WidthResult:
     engines: dict[str, EngineResult] = field(default_factory=dict)
     limits: list[Limits] = field(default_factory=list)
     model_bytes: float = 0
-    """Our weights and KV pool."""
+    """The bytes of our weights and our KV pool."""
     idle_bytes: int = 0
     """SGLang's own processes, with a tiny model and the same tokenizer."""
 

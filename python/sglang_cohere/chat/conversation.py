@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from sglang_cohere.chat.limits import MOST_DOCUMENTS, MOST_TOOLS, check_nesting
+from sglang_cohere.chat.limits import MAX_DOCUMENTS, MAX_TOOLS, check_nesting
 
 
 class Document(NamedTuple):
@@ -60,7 +60,7 @@ class Conversation:
     citations: str | None = None
     """A mode of the v2 API. Without one, citations are on where there are documents."""
     json_schema: dict[str, Any] | None = None
-    """An empty one asks for any object."""
+    """The schema of a JSON answer. An empty one asks for any object."""
     reasoning: bool | None = None
     thinking_budget: int | None = None
     safety_mode: str | None = None
@@ -68,12 +68,12 @@ class Conversation:
     continues: bool = False
     separates_thinking: bool = True
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For the template. They beat ours."""
+    """The request's own variables for the template, which override ours."""
 
     def __post_init__(self) -> None:
         if not self.messages:
             raise ValueError("messages cannot be empty.")
-        for name, most in (("documents", MOST_DOCUMENTS), ("tools", MOST_TOOLS)):
+        for name, most in (("documents", MAX_DOCUMENTS), ("tools", MAX_TOOLS)):
             if (count := len(getattr(self, name))) > most:
                 raise ValueError(f"The request has {count} {name}; the limit is {most}.")
         if self.tool_choice == "required" and not self.tools:
@@ -98,7 +98,7 @@ class Conversation:
 
 
 def document_of(value: Any) -> Document:
-    """From a string, a plain object, or `{id, data}`, whose data may be JSON text."""
+    """Reads a string, a plain object, or `{id, data}`, whose data may be JSON text."""
     check_nesting(value)
     if isinstance(value, str):
         return Document(None, {"content": value})

@@ -24,7 +24,7 @@ class ReplyFormat:
     has_labels: bool = False
     has_tools: bool = True
     has_sources: bool = True
-    """Without any, `<co>` is the user's subject and not a citation."""
+    """Whether there is anything to cite. If not, `<co>` in a reply is ordinary text."""
     is_json: bool = False
     separates_thinking: bool = True
 

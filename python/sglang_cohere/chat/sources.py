@@ -54,7 +54,7 @@ class Sources:
         return bool(self._known)
 
     def describe(self, citation: Citation) -> dict[str, Any] | None:
-        """None if the model named no source that exists."""
+        """A citation as the APIs give it, or None if the model named no source that exists."""
         sources = [
             self._known[key] for key in dict.fromkeys(citation.sources) if key in self._known
         ]

@@ -33,7 +33,7 @@ class Template:
     def render(
         self, messages: list[dict[str, Any]], continues: bool = False, **variables: Any
     ) -> str:
-        """As transformers does it. Raises ValueError where the template refuses the messages."""
+        """Renders as transformers does. Raises ValueError where the template refuses."""
         if variables.get("documents"):
             variables.setdefault("tools", [])  # Command 4's template loops over them regardless.
         try:

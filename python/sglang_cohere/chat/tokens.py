@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 
-class Shield:
+class ControlTokenEscaper:
     """Hides each `<` of a request's text while the template is rendered.
 
     Every control token opens with one, so none can be formed, not even across two pieces.
@@ -19,14 +19,14 @@ class Shield:
         # Digits pass through JSON, repr and a change of case as they are.
         self._stand_in = f"9{secrets.randbelow(10**30):030}0" if is_on else "<"
 
-    def cover(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.cover(key): self.cover(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self.cover, value))
+            return list(map(self.escape, value))
         return value.replace("<", self._stand_in) if isinstance(value, str) else value
 
-    def uncover(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         return text.replace(self._stand_in, "<")
 
 
@@ -39,17 +39,17 @@ class PromptTokenizer:
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._start = [n for n in tokenizer.encode("")[:1] if n == tokenizer.bos_token_id]
 
-    def encode(self, rendered: str, shield: Shield) -> list[int]:
-        """With one BOS, if the tokenizer has the habit."""
+    def encode(self, rendered: str, escaper: ControlTokenEscaper) -> list[int]:
+        """Tokenises a rendered prompt. It gets one BOS if the tokenizer adds one to any text."""
         try:
             rendered.encode()
         except UnicodeEncodeError:
             raise ValueError("The request holds a lone surrogate, which is not text.") from None
         pieces = self._control.split(rendered)
-        ids = self._tokenizer.encode(shield.uncover(rendered), add_special_tokens=False)
+        ids = self._tokenizer.encode(escaper.unescape(rendered), add_special_tokens=False)
         control_ids = set(self.controls.values())
         if sum(token in control_ids for token in ids) != len(pieces) // 2:
-            texts = [self._plain.encode(shield.uncover(text)).ids for text in pieces[::2]]
+            texts = [self._plain.encode(escaper.unescape(text)).ids for text in pieces[::2]]
             marks = [[self.controls[control]] for control in pieces[1::2]]
             pairs = itertools.zip_longest(texts, marks, fillvalue=())
             ids = [token for text, mark in pairs for token in (*text, *mark)]

@@ -14,7 +14,7 @@ from sglang_cohere.chat.parser import ReplyFormat, ReplyParser
 from sglang_cohere.chat.sources import Sources
 from sglang_cohere.chat.template_inputs import messages_for, variables_for, without_tools
 from sglang_cohere.chat.templates import Template, Templates
-from sglang_cohere.chat.tokens import PromptTokenizer, Shield
+from sglang_cohere.chat.tokens import ControlTokenEscaper, PromptTokenizer
 
 TRUST_SETTING = "SGLANG_COHERE_TRUST_CONTROL_TOKENS"
 _MARKER = re.compile("|".join(map(re.escape, OPENERS + CLOSERS)))
@@ -29,7 +29,7 @@ class Turn:
     reply_format: ReplyFormat
     sources: Sources
     reasons: bool
-    """Otherwise any thinking is a plan for calls."""
+    """Whether the model reasons in this turn. If not, any thinking is a plan for calls."""
     answer_prompt_ids: list[int] | None
     """What to ask next, if Command R replies that it needs no tool."""
 
@@ -91,15 +91,15 @@ class TurnMaker:
             bool(conversation.tools) or has_calls, bool(conversation.documents)
         )
         self._check(conversation, template, has_calls)
-        shield = Shield(os.environ.get(TRUST_SETTING) != "1")
-        messages = shield.cover(messages_for(conversation, template, self.generation))
-        variables = shield.cover(variables_for(conversation, template, self.generation))
+        escaper = ControlTokenEscaper(os.environ.get(TRUST_SETTING) != "1")
+        messages = escaper.escape(messages_for(conversation, template, self.generation))
+        variables = escaper.escape(variables_for(conversation, template, self.generation))
         rendered = template.render(messages, conversation.continues, **variables)
-        check_text_length(shield.uncover(rendered), self._context_length)
+        check_text_length(escaper.unescape(rendered), self._context_length)
         if self._image_tokens:
             rendered = rendered.replace(*self._image_tokens)
         tail = _MARKER.findall(rendered.rpartition(CHATBOT)[2]) if CHATBOT in rendered else []
-        return template, self.tokenizer.encode(rendered, shield), tail
+        return template, self.tokenizer.encode(rendered, escaper), tail
 
     def _check(self, conversation: Conversation, template: Template, has_calls: bool) -> None:
         if conversation.images and not self._image_tokens:

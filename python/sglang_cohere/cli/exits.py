@@ -1,18 +1,16 @@
 """How each of our commands ends."""
 
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from sglang_cohere.evals.process_group import unwind_on_signals
+
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
     """Exits with `main`'s status, with 2 and one line after an error, or with 130 on a signal."""
-    # Unwinding, unlike their default, stops our servers and removes partial files.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    unwind_on_signals()
     try:
         sys.exit(main())
     except (OSError, RuntimeError, ValueError) as error:

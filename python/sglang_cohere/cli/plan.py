@@ -14,6 +14,7 @@ from sglang_cohere.sizing.capacity import GIB, QUANTISED_BITS, Deployment, Width
 from sglang_cohere.sizing.pool_plan import SlidingNeeds
 from sglang_cohere.spec import ModelSpec, parse_spec
 from sglang_cohere.weights.config_file import read_config
+from sglang_cohere.weights.quantization import stored_quantization
 from sglang_cohere.weights.shards import Shard, Stage
 
 
@@ -79,13 +80,9 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
     if args.cpu and args.attention_backend:
         raise ValueError("--attention-backend is for a GPU. Drop it, or drop --cpu.")
     if args.attention_backend:
-        window_arguments(1, args.attention_backend, args.attention_backend)  # Refuses any other.
-    is_quantised = any(
-        part.get(key)
-        for part in (config, config.get("text_config") or {})
-        for key in ("quantization", "quantization_config")
-    )
-    if is_quantised and not args.weight_bits:
+        # This refuses an unknown backend.
+        window_arguments(1, args.attention_backend, args.attention_backend)
+    if not args.weight_bits and stored_quantization(config, args.model):
         raise ValueError(
             "This checkpoint is quantised. Give --weight-bits, such as 4.25 for GPTQ or AWQ, 4.5 "
             "for MLX 4-bit or NF4, 4.9 for Q4_K_M, or 8 for FP8."
@@ -99,7 +96,7 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
         ranks,
         _stages(spec, args.pp_size),
         SlidingNeeds(
-            # One more covers every attention backend.
+            # Some GPU attention backends keep one more key than the window.
             window=(spec.window or 0) + (not args.cpu),
             chunk_tokens=512 if args.cpu else 2048 if args.memory < 35 else 4096,
             chunks_in_flight=args.pp_size if args.cpu or args.pp_size > 1 else 2,

@@ -12,12 +12,12 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FP8_DTYPES = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 CACHE_DTYPES = DTYPES | FP8_DTYPES
 FACTOR_DTYPES = DTYPES | {torch.float8_e4m3fn: 3, torch.int8: 5}
-# By bits.
+# The kernels' dtype for integer codes of each width in bits.
 INTEGER_DTYPES = {8: 5, 4: 6, 5: 7, 6: 8}
 TABLE_DTYPE, FINE_TABLE_DTYPE = 9, 10
 
 
-class Finish(enum.IntEnum):
+class Epilogue(enum.IntEnum):
     STORE = 0
     ADD = 1
     SWIGLU = 2
@@ -61,7 +61,7 @@ class Norm(Structure):
 
 
 class Section(Structure):
-    _fields_ = (("out", Rows), ("first_panel", c_int64), ("finish", c_int64), ("bias", c_void_p))
+    _fields_ = (("out", Rows), ("first_panel", c_int64), ("epilogue", c_int64), ("bias", c_void_p))
 
 
 class Expert(Structure):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sglang_cohere.cpu import abi
 
-# kMostHeadDim in csrc/paged.h.
-MOST_HEAD_DIM = 256
+# This mirrors kMaxHeadDim in csrc/paged.h.
+MAX_HEAD_DIM = 256
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def attend(
     """
     capacity, kv_width = cache[0].shape
     width, query_count, new_count = queries.shape[1], sum(batch.queries), len(batch.new_slots)
-    if head_dim % 2 or head_dim > MOST_HEAD_DIM or kv_width % head_dim or width % kv_width:
+    if head_dim % 2 or head_dim > MAX_HEAD_DIM or kv_width % head_dim or width % kv_width:
         raise ValueError(
             f"Cannot attend with {width} query and {kv_width} key values in heads of {head_dim}."
         )

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from sglang_cohere.cpu import abi
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.cpu.norm import Norm, describe_norm
 from sglang_cohere.spec import ExpertsSpec
 
-# Every expert sees these, so more would make loading take as long as a very long prompt.
+# Calibration sends this many tokens through every expert. More would make loading slow.
 _SAMPLE_TOKENS = 64
 
 
 class PackedExpert(nn.Module):
     def __init__(self, storage: Storage, hidden: int, width: int) -> None:
         super().__init__()
-        self.gate_up_proj: Any = storage.matrix(hidden, {"mlp": Part(width, Finish.SWIGLU)})
+        self.gate_up_proj: Any = storage.matrix(hidden, {"mlp": Part(width, Epilogue.SWIGLU)})
         self.down_proj: Any = storage.matrix(width, {"x": Part(hidden)})
 
     def balance(self, sample: Tensor) -> None:

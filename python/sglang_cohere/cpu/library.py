@@ -11,7 +11,7 @@ from sglang_cohere.cpu.abi import Library
 from sglang_cohere.cpu.self_check import check_against
 
 SETTING = "SGLANG_COHERE_ISA"
-# The best first.
+# The instruction sets are listed with the fastest first.
 X86_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
 ARM_SETS = ("neon_dot", "neon")
 

@@ -16,7 +16,7 @@ class Norm:
     subtract_mean: bool
 
     def apply(self, x: Tensor) -> Tensor:
-        """With PyTorch, in float32."""
+        """Normalises with PyTorch, in float32."""
         runs = x.float().unflatten(1, tuple(self.weight.shape))
         normalise = functional.layer_norm if self.subtract_mean else functional.rms_norm
         return (normalise(runs, runs.shape[-1:], eps=self.eps) * self.weight).flatten(1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.attention import PagedBatch
 from sglang_cohere.cpu.norm import Norm
 from sglang_cohere.spec import ExpertsSpec
@@ -20,16 +20,16 @@ def normalise(x: Tensor, norm: Norm | None) -> Tensor:
     )
 
 
-def multiply(x: Tensor, weights: list[Tensor], finish: Finish, before: Tensor) -> Tensor:
+def multiply(x: Tensor, weights: list[Tensor], epilogue: Epilogue, before: Tensor) -> Tensor:
     """One part of a product. `weights` is one matrix, or gate and up."""
     products = [x.double() @ weight.double().T for weight in weights]
-    if finish == Finish.SWIGLU:
+    if epilogue == Epilogue.SWIGLU:
         return torch.nn.functional.silu(products[0]) * products[1]
-    if finish == Finish.GATE:
+    if epilogue == Epilogue.GATE:
         return torch.nn.functional.silu(before.double()) * products[0]
-    if finish == Finish.GELU:
+    if epilogue == Epilogue.GELU:
         return torch.nn.functional.gelu(products[0], approximate="tanh")
-    return products[0] + before if finish == Finish.ADD else products[0]
+    return products[0] + before if epilogue == Epilogue.ADD else products[0]
 
 
 def run_experts(
@@ -43,7 +43,7 @@ def run_experts(
     total = torch.zeros_like(x, dtype=torch.float64)
     for index, expert in enumerate(experts):
         if expert:
-            hidden = multiply(x, list(expert[:2]), Finish.SWIGLU, total)
+            hidden = multiply(x, list(expert[:2]), Epilogue.SWIGLU, total)
             total += (
                 (weights * (chosen == index)).sum(1, keepdim=True) * hidden @ expert[2].double().T
             )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.abi import Finish, Library
+from sglang_cohere.cpu.abi import Epilogue, Library
 from sglang_cohere.cpu.attention import PagedBatch, attend
 from sglang_cohere.cpu.heads import bind_heads
 from sglang_cohere.cpu.matrices.coded import CodedMatrix
@@ -14,7 +14,7 @@ from sglang_cohere.cpu.matrices.quantised import Coding
 from sglang_cohere.cpu.matrices.quantising import IntegerLayout, QuantisingMatrix
 from sglang_cohere.cpu.norm import Norm
 
-# Of the largest result. The bfloat16 dot product rounds its inputs; the portable kernels do not.
+# These are shares of the largest result. Only the bfloat16 dot product rounds its inputs.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 2e-3}
 # Rounding the inputs to 8 bits moves a result by less than 1%.
 _CODED_TOLERANCE = 2e-2
@@ -75,7 +75,7 @@ def _float_results(library: Library, dtype: torch.dtype) -> dict[str, Tensor]:
         return _normal(generator, *shape)
 
     results = {}
-    matrix = PackedMatrix(library, 150, {"mlp": Part(70, Finish.SWIGLU)}, dtype)
+    matrix = PackedMatrix(library, 150, {"mlp": Part(70, Epilogue.SWIGLU)}, dtype)
     for half in (0, 1):
         matrix.write(random(70, 150), "mlp", half=half)
     for tokens in (1, 29):

@@ -29,7 +29,7 @@ class Client:
         return self._send("POST", route, body).json()
 
     def text(self, route: str, body: dict[str, Any] | None = None) -> str:
-        """For the routes that do not answer in JSON."""
+        """Asks a route that does not answer in JSON."""
         return self._send("GET" if body is None else "POST", route, body).content.decode()
 
     def generate(self, prompt: Any, new_tokens: int, **fields: Any) -> Any:

@@ -18,3 +18,10 @@ def process_group(command: Sequence[str], **options: Any) -> Iterator["subproces
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def unwind_on_signals() -> None:
+    """Makes SIGTERM and SIGHUP raise as Ctrl-C does, so that every `process_group` is ended."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)

@@ -22,7 +22,7 @@ class Reference:
         device: str = "cpu",
         **overrides: Any,
     ) -> None:
-        """`overrides` are config keys, meant as the server means them."""
+        """`overrides` are config keys, as --json-model-override-args takes them."""
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
         config = reference_config(model, overrides)
@@ -35,7 +35,7 @@ class Reference:
         loader = AutoModelForCausalLM if text is config else AutoModelForImageTextToText
         spread = {"device_map": device} if device == "auto" else {}
         if text.model_type == "cohere2_moe":
-            spread["experts_implementation"] = "eager"  # The others need round sizes.
+            spread["experts_implementation"] = "eager"  # Its faster ones need round sizes.
         self.model = loader.from_pretrained(model, config=config, dtype=dtype, **spread)
         if text is not config:
             # Its vision classes put a head of their own on the text model, and lose the scale.

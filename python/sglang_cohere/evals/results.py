@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sglang_cohere.weights.text_files import TextError, read_text
+
 VERSIONS = {
     "gpu-check": 1,
     "gpu-servers": 1,
@@ -34,12 +36,13 @@ def write_result(file: Path, name: str, fields: Mapping[str, Any]) -> None:
 
 def read_results(file: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The one record of a JSON file, or those of a JSON Lines file."""
-    data = Path(file).read_bytes()
     try:
-        text = data.decode(json.detect_encoding(data)).strip()
+        text = read_text(Path(file)).strip()
         is_lines = not text or text.partition("\n")[0].rstrip().endswith("}")
         pieces = filter(str.strip, text.split("\n")) if is_lines else [text]
         records = list(map(json.loads, pieces))
+    except TextError as error:
+        raise ResultError(str(error)) from None
     except (RecursionError, ValueError) as error:
         raise ResultError(f"{file} is not JSON: {error}") from None
     return [_checked(record, file) for record in records]

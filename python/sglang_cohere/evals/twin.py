@@ -10,7 +10,6 @@ that arithmetic. transformers' Cohere2 ignores that key, so its reference is the
 """
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -26,6 +25,7 @@ from sglang_cohere.spec import GLOBAL, SLIDING, parse_spec
 from sglang_cohere.weights.cache import cache_folder, new_folder
 from sglang_cohere.weights.config_file import read_config
 from sglang_cohere.weights.names import EMBEDDING, checkpoint_shapes
+from sglang_cohere.weights.text_files import read_object
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEAN_SOURCE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -69,7 +69,7 @@ def download_source(source: str) -> Path:
     download_if_there([*_KEPT_FILES, _INDEX])
     shards = ["model.safetensors"]
     if (folder / _INDEX).exists():
-        shards = sorted(set(json.loads((folder / _INDEX).read_text())["weight_map"].values()))
+        shards = sorted(set(read_object(folder / _INDEX)["weight_map"].values()))
     download_if_there(shards)
     # With no network, a file that an interrupted download left out also counts as not found.
     for name in [*shards, "tokenizer.json", "tokenizer_config.json"]:

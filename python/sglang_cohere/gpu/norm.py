@@ -8,7 +8,7 @@ from torch import Tensor
 from sglang_cohere.spec import NormSpec
 
 # Sixteen warps of 64 lanes are the most that an AMD block holds.
-_VALUES_PER_WARP, _MOST_WARPS = 512, 16
+_VALUES_PER_WARP, _MAX_WARPS = 512, 16
 
 
 @triton.jit
@@ -56,6 +56,6 @@ def add_norm(
         WIDTH=width,
         BLOCK=block,
         SUBTRACT_MEAN=spec.subtract_mean,
-        num_warps=min(max(block // _VALUES_PER_WARP, 1), _MOST_WARPS),
+        num_warps=min(max(block // _VALUES_PER_WARP, 1), _MAX_WARPS),
     )
     return total, normed

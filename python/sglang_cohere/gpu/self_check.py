@@ -35,7 +35,7 @@ def find_mismatch(spec: ModelSpec, sizes: RankSizes, dtype: torch.dtype, device:
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    """Of the largest value: two roundings to `dtype`, or float32's error in a long sum."""
+    """The error allowed, as a share of the largest value: two roundings, or a long sum's."""
     return max(2 * torch.finfo(dtype).eps, 1e-5)
 
 

@@ -4,8 +4,8 @@ import io
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from sglang_cohere.chat.limits import MOST_PIXELS
-
+# Above any phone's or camera's usual photo. Decoded, this takes 240 MB.
+MAX_PIXELS = 80_000_000
 # Pillow knows more, some of them through other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
@@ -15,7 +15,7 @@ def decode_image(data: bytes) -> Image.Image:
     Image.init()
     try:
         image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith("I;16"):
@@ -23,7 +23,7 @@ def decode_image(data: bytes) -> Image.Image:
             upright = upright.convert("I").point(lambda value: value / 257 + 0.5)
         return upright.convert("RGB")
     except Image.DecompressionBombError:
-        raise ValueError(f"it has more than {MOST_PIXELS:,} pixels. Scale it down") from None
+        raise ValueError(f"it has more than {MAX_PIXELS:,} pixels. Scale it down") from None
     except UnidentifiedImageError:
         raise ValueError(f"it is not an image in one of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise many types.

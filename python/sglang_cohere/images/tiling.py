@@ -12,7 +12,7 @@ from sglang_cohere.spec import VisionSpec
 class Tiler:
     def __init__(self, processor: Any, spec: VisionSpec) -> None:
         self._processor, self._spec = processor, spec
-        self.most_tiles: int = processor.image_processor.max_patches
+        self.max_tiles: int = processor.image_processor.max_patches
         (tile,) = self.tiles_of(Image.new("RGB", (1, 1)), 1)
         found = tile.shape[-1], self._tokens_for(1).count(spec.image_token_id)
         if found != (spec.tile_size, spec.tile_tokens):
@@ -22,17 +22,17 @@ class Tiler:
             )
 
     def tiles_of(self, image: Image.Image, most: int) -> list[Tensor]:
-        """With more than one, a thumbnail of the whole image comes last."""
+        """Cuts an image into tiles. Where there are several, a thumbnail of it comes last."""
         # Aya Vision's processor always crops, whatever its image processor's file says.
         crops = {"crop_to_patches": True} if hasattr(self._processor, "tile_token") else {}
         tiled = self._processor.image_processor(
-            images=[image], max_patches=min(most, self.most_tiles), return_tensors="pt", **crops
+            images=[image], max_patches=min(most, self.max_tiles), return_tensors="pt", **crops
         )
         # A view would take the whole image along to the scheduler.
         return [tile.clone() for tile in tiled["pixel_values"]]
 
     def encode(self, text: str) -> list[int]:
-        """With one image token for each of the processor's placeholders, and one BOS."""
+        """Tokenises a prompt, with one image token for each placeholder and one BOS."""
         tokenizer = self._processor.tokenizer
         token = tokenizer.convert_ids_to_tokens(self._spec.image_token_id)
         has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)

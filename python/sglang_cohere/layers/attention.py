@@ -18,9 +18,7 @@ from sglang_cohere.spec import ModelSpec
 class AttentionCore(nn.Module):
     """All of a layer's attention but its projections."""
 
-    def __init__(
-        self, spec: ModelSpec, index: int, runtime: Runtime, quant_config: Any, prefix: str
-    ) -> None:
+    def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
         layer, shard = spec.layers[index], runtime.shard
         self._spec, self._triton = spec, runtime.triton
@@ -37,7 +35,7 @@ class AttentionCore(nn.Module):
             num_kv_heads=len(shard.kv_heads),
             layer_id=index,
             sliding_window_size=runtime.window.layer if layer.window and runtime.window else -1,
-            quant_config=quant_config,
+            quant_config=runtime.quant_config,
             prefix=f"{prefix}.attn",
         )
 
@@ -59,11 +57,9 @@ class AttentionCore(nn.Module):
 class Attention(AttentionCore):
     """Returns this rank's part of the result; the block sums the ranks."""
 
-    def __init__(
-        self, spec: ModelSpec, index: int, runtime: Runtime, quant_config: Any, prefix: str
-    ) -> None:
-        super().__init__(spec, index, runtime, quant_config, prefix)
-        options = functools.partial(linear_options, runtime, quant_config, prefix)
+    def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
+        super().__init__(spec, index, runtime, prefix)
+        options = functools.partial(linear_options, runtime, prefix)
         hidden, queries = spec.hidden_size, spec.heads * spec.head_dim
         self.qkv_proj = None
         if runtime.can_merge(*(f"{prefix}.{part}_proj" for part in "qkv")):

@@ -9,7 +9,7 @@ from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.moe.utils import RoutingMethodType
 from torch import Tensor, nn
 
-from sglang_cohere.gpu import reference, routing
+from sglang_cohere.gpu import routing
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.host.model.side_stream import SideStream
 from sglang_cohere.layers.mlp import Mlp
@@ -19,9 +19,7 @@ from sglang_cohere.spec import ExpertsSpec, ModelSpec
 class SparseMlp(nn.Module):
     """Returns this rank's part of the result; the block sums the ranks."""
 
-    def __init__(
-        self, spec: ModelSpec, index: int, runtime: Runtime, quant_config: Any, prefix: str
-    ) -> None:
+    def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
         experts = spec.experts_in(index)
         assert experts
@@ -33,7 +31,7 @@ class SparseMlp(nn.Module):
             hidden_size=spec.hidden_size,
             intermediate_size=spec.intermediate_size,
             layer_id=index,
-            quant_config=runtime.quant_config_for(f"{prefix}.experts.0.up_proj", quant_config),
+            quant_config=runtime.quant_config_for(f"{prefix}.experts.0.up_proj"),
             prefix=f"{prefix}.experts",
             routing_method_type=_routing_method(experts),
             reduce_results=False,
@@ -53,9 +51,7 @@ class SparseMlp(nn.Module):
         self._beside = SideStream("alt", wanted=bool(experts.shared) and not runtime.lora)
         self.shared_experts = None
         if experts.shared:
-            self.shared_experts = Mlp(
-                spec, index, runtime, quant_config, f"{prefix}.shared_experts"
-            )
+            self.shared_experts = Mlp(spec, index, runtime, f"{prefix}.shared_experts")
 
     def forward(self, x: Tensor) -> Tensor:
         if not (shared := self.shared_experts):
@@ -74,5 +70,10 @@ def _routing_method(experts: ExpertsSpec) -> Any:
 
 
 def _plain_sigmoid(runtime: Runtime) -> Callable[..., tuple[Tensor, Tensor]]:
-    route = routing.route_by_sigmoid if runtime.triton else reference.route_by_sigmoid
+    route = routing.route_by_sigmoid if runtime.triton else _route_in_pytorch
     return lambda gating_output, topk, **_: route(gating_output, topk)
+
+
+def _route_in_pytorch(logits: Tensor, active: int) -> tuple[Tensor, Tensor]:
+    scores, chosen = logits.float().topk(active)
+    return scores.sigmoid(), chosen.int()

@@ -17,7 +17,7 @@ from sglang_cohere.layers.stream import Stream
 
 
 def begin(block: Any, stream: Stream, positions: Tensor, batch: Any) -> Tensor:
-    """[residual | attended], which its width tells from final states."""
+    """Returns [residual | attended], which is wider than the final states, and so told apart."""
     residual, normed = block.input_layernorm.of_stream(stream)
     return torch.cat([residual, block.attend(normed, positions, batch)], dim=1)
 

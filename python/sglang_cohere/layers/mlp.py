@@ -1,7 +1,6 @@
 """The SwiGLU feed-forward layer."""
 
 import functools
-from typing import Any
 
 import torch
 from sglang.srt.layers.activation import SiluAndMul
@@ -20,11 +19,9 @@ from sglang_cohere.spec import ModelSpec
 class Mlp(nn.Module):
     """Returns this rank's part of the result; the block sums the ranks."""
 
-    def __init__(
-        self, spec: ModelSpec, index: int, runtime: Runtime, quant_config: Any, prefix: str
-    ) -> None:
+    def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
-        options = functools.partial(linear_options, runtime, quant_config, prefix)
+        options = functools.partial(linear_options, runtime, prefix)
         hidden, width = spec.hidden_size, spec.mlp_width(index)
         self.gate_up_proj = None
         if runtime.can_merge(f"{prefix}.gate_proj", f"{prefix}.up_proj"):

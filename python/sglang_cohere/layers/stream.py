@@ -8,8 +8,8 @@ from torch import Tensor
 class Stream(NamedTuple):
     residual: Tensor
     update: Tensor | None = None
-    """Not yet added, because the next norm can do that on its way."""
+    """The block's result. The next norm adds it to the residual, which saves a kernel."""
 
     def total(self) -> Tensor:
-        """A tensor of its own, which no later block will write to."""
+        """The residual plus the update, in a new tensor that no later block will write to."""
         return self.residual.clone() if self.update is None else self.residual + self.update

@@ -11,22 +11,20 @@ from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.names import EMBEDDING
 
 
-def make_embedding(spec: ModelSpec, runtime: Runtime, quant_config: Any, prefix: str) -> Any:
+def make_embedding(spec: ModelSpec, runtime: Runtime, prefix: str) -> Any:
     if not runtime.stage.holds(EMBEDDING):
         return PPMissingLayer()
     is_head = spec.tied_head and runtime.stage.is_last
     method = PackedVocabulary(runtime.packed, is_head) if runtime.packed else None
-    # Of SGLang's methods, only this one has an embedding.
-    if quant_config and quant_config.get_name() == "gguf":
-        method = runtime.quant_config_for(prefix, quant_config)
+    # GGUF is the only one of SGLang's quantisation methods that has an embedding.
+    if runtime.quant_config and runtime.quant_config.get_name() == "gguf":
+        method = runtime.quant_config_for(prefix)
     return VocabParallelEmbedding(
         spec.vocab_size, spec.hidden_size, quant_config=method, prefix=prefix
     )
 
 
-def make_head(
-    spec: ModelSpec, runtime: Runtime, quant_config: Any, prefix: str, embedding: Any
-) -> Any:
+def make_head(spec: ModelSpec, runtime: Runtime, prefix: str, embedding: Any) -> Any:
     if not runtime.stage.is_last:
         return PPMissingLayer()
     # For LoRA, SGLang would part a tied head from its embedding, and lose the packing.
@@ -36,7 +34,7 @@ def make_head(
         shared = embedding.matrix if spec.tied_head else None
         method = PackedVocabulary(runtime.packed, is_head=True, shared=shared)
     else:
-        method = runtime.quant_config_for(prefix, quant_config)
+        method = runtime.quant_config_for(prefix)
     return ParallelLMHead(spec.vocab_size, spec.hidden_size, quant_config=method, prefix=prefix)
 
 

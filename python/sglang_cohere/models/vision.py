@@ -13,22 +13,22 @@ from sglang_cohere.layers.vision.projector import Projector
 from sglang_cohere.layers.vision.tower import Tower
 from sglang_cohere.models.cohere2 import CohereForCausalLM
 
-# Bounds the activations. One tile saturates a CPU, and this many patches a GPU.
+# The tower takes this many patches at once. More would only need more memory.
 _CPU_PATCHES, _GPU_PATCHES = 1024, 16384
 
 
 class Cohere2VisionForConditionalGeneration(CohereForCausalLM):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__(config, quant_config, prefix)
-        vision, operations = self.spec.vision, Operations(self._runtime, quant_config)
+        vision, operations = self.spec.vision, Operations(self.runtime)
         assert vision
-        patches = _CPU_PATCHES if self._runtime.packed else _GPU_PATCHES
+        patches = _CPU_PATCHES if self.runtime.packed else _GPU_PATCHES
         self._tiles_at_once, self._tile_tokens = (
             max(patches // vision.grid**2, 1),
             vision.tile_tokens,
         )
         self._dtype = torch.get_default_dtype()
-        if self._runtime.stage.is_first:
+        if self.runtime.stage.is_first:
             self.vision_tower = Tower(vision, operations, "vision_tower")
             self.multi_modal_projector = Projector(
                 vision, self.spec.hidden_size, operations, "multi_modal_projector"
@@ -44,7 +44,7 @@ class Cohere2VisionForConditionalGeneration(CohereForCausalLM):
         pp_proxy_tensors: Any = None,
         get_embedding: bool = False,
     ) -> Any:
-        if self._runtime.stage.is_first:
+        if self.runtime.stage.is_first:
             input_embeds = embed_with_images(self, input_ids, forward_batch)
         return super().forward(
             input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors, get_embedding
@@ -66,4 +66,4 @@ class Cohere2VisionForConditionalGeneration(CohereForCausalLM):
 
 
 class AyaVisionForConditionalGeneration(Cohere2VisionForConditionalGeneration):
-    """It differs only in what the spec says of the tower and the projector."""
+    """Aya Vision. The spec says how its tower and projector differ from Command A Vision's."""

@@ -12,7 +12,7 @@ from sglang_cohere.weights.shards import Shard, Stage
 GIB = 2**30
 QUANTISED_BITS = {"int8": 8.125, "int4": 4.25, "fp8": 8.0}
 # SGLang's own ceiling on running requests.
-MOST_REQUESTS = 4096
+MAX_REQUESTS = 4096
 _WHOLE_ON_EACH_RANK = ("mlp.gate.weight", "position_embedding.weight")
 
 
@@ -26,7 +26,7 @@ class Widths:
 
     @classmethod
     def under(cls, quantization: str | None, cpu: bool, plain: float = 16) -> "Widths":
-        """Of a checkpoint that is rounded while it loads. No method is narrower than four bits."""
+        """The widths when `--quantization` rounds the weights. None is below four bits."""
         if not quantization:
             return cls(plain, plain, plain)
         bits = QUANTISED_BITS.get(quantization, 4)
@@ -35,7 +35,7 @@ class Widths:
 
 
 def weight_bytes(spec: ModelSpec, ranks: int, stage: Stage, widths: Widths) -> int:
-    """On each of the stage's devices."""
+    """The bytes of weights on each of the stage's devices."""
     shard, bits = Shard.of(spec, 0, ranks), 0.0
     for name, shape in checkpoint_shapes(spec).items():
         share, each = 1 / ranks, widths.matrix
@@ -55,7 +55,7 @@ def gpu_reserve(
     spec: ModelSpec, memory: float, chunk_tokens: int, context: int, backend: str | None = None
 ) -> float:
     """The GiB of a GPU that SGLang's default memory fraction keeps from weights and KV cache."""
-    # For activations and graphs.
+    # SGLang keeps this much free for activations and CUDA graphs.
     usable = memory - max(1.5 + 1.5 * chunk_tokens / 1024, 10 if memory > 60 else 0)
     if tower := spec.vision:
         # It holds back more as the tower outgrows one of 24 layers of 1,024.
@@ -74,10 +74,10 @@ class Deployment:
     stages: tuple[Stage, ...]
     needs: SlidingNeeds
     kv_bytes: int
-    """Of one value in the KV cache."""
+    """The bytes of one value in the KV cache."""
     widths: Widths = field(default_factory=Widths)
     hybrid_pool: bool = True
-    """Otherwise the attention backend makes sliding layers keep every token."""
+    """False where the attention backend makes sliding layers keep every token."""
 
     @property
     def has_two_pools(self) -> bool:
@@ -93,20 +93,20 @@ class Deployment:
         return pools.sliding_tokens(tokens) if pools else tokens
 
     def cache_bytes(self, stage: Stage, requests: int, length: int, plain: bool = False) -> int:
-        """On each of the stage's devices. In a `plain` pool every layer keeps every token."""
+        """The KV bytes on each device. In a `plain` pool every layer keeps every token."""
         if plain or not self.has_two_pools:
             return requests * length * len(stage.layers) * self._layer_token_bytes
         return self._pools(stage, requests).total_bytes(requests * length)
 
     def requests_that_fit(self, length: int, device_bytes: int, plain: bool = False) -> int:
-        def most_in(stage: Stage) -> int:
+        def requests_in(stage: Stage) -> int:
             return bisect.bisect_right(
-                range(1, MOST_REQUESTS + 1),
+                range(1, MAX_REQUESTS + 1),
                 device_bytes - self.weight_bytes(stage),
                 key=lambda requests: self.cache_bytes(stage, requests, length, plain),
             )
 
-        return min(map(most_in, self.stages))
+        return min(map(requests_in, self.stages))
 
     @property
     def _layer_token_bytes(self) -> int:

@@ -20,7 +20,7 @@ class SlidingNeeds:
     eviction_interval: int = 128
     """The decode steps between two trims of a request's window."""
     step_tokens: int = 1
-    """More than one with drafts."""
+    """The tokens that one decode step may add, which is more than one with drafts."""
     reserved_tokens: int = 0
     """What a decode server sets aside for each request's reply."""
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sglang_cohere.spec.keys import (
-    MOST_PARTS,
+    MAX_PARTS,
     Config,
     ConfigError,
     read_choice,
@@ -19,21 +19,21 @@ DENSE, SPARSE = "dense", "sparse"
 class ExpertsSpec:
     count: int
     active: int
-    """For each token."""
+    """How many routed experts each token uses."""
     sigmoid: bool
-    """Otherwise the weights are a softmax over the chosen experts."""
+    """Whether an expert's weight is a sigmoid of its score, or a softmax over the chosen ones."""
     normalise: bool
     """Whether a token's weights sum to one."""
     shared: int
     scale: float
-    """Of the routed and the shared experts' sum: a half where the two are averaged."""
+    """The factor on the sum of routed and shared experts: a half where the two are averaged."""
     dense_layers: frozenset[int]
     dense_width: int
 
 
 def parse_experts(config: Config) -> ExpertsSpec:
-    layers = read_count(config, "num_hidden_layers", most=MOST_PARTS)
-    count = read_count(config, "num_experts", 8, most=MOST_PARTS)
+    layers = read_count(config, "num_hidden_layers", most=MAX_PARTS)
+    count = read_count(config, "num_experts", 8, most=MAX_PARTS)
     active = read_count(config, "num_experts_per_tok", 2)
     if active > count:
         raise ConfigError(f"config.json routes each token to {active} of only {count} experts.")

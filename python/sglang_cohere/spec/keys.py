@@ -5,8 +5,8 @@ from typing import Any
 
 Config = Mapping[str, Any]
 
-# Of layers or experts. Far past any model, and few enough to list.
-MOST_PARTS = 4096
+# The most layers or experts that a config may state. No model comes near it.
+MAX_PARTS = 4096
 
 # Spellings of one setting, the strongest first.
 _SPELLINGS = (
@@ -64,7 +64,7 @@ def read_flag(config: Config, key: str, default: bool) -> bool:
 
 
 def read_choice(config: Config, key: str, *allowed: Any) -> Any:
-    """The first is the default."""
+    """Reads a key that has one of the `allowed` values, of which the first is the default."""
     value = config.get(key, allowed[0])
     if value not in allowed:
         supported = " or ".join(map(repr, allowed))

@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang_cohere.spec.experts import DENSE, SPARSE, ExpertsSpec, parse_experts
 from sglang_cohere.spec.keys import (
-    MOST_PARTS,
+    MAX_PARTS,
     Config,
     ConfigError,
     read_choice,
@@ -84,7 +84,7 @@ class ModelSpec:
         return None if self.experts and layer in self.experts.dense_layers else self.experts
 
     def mlp_width(self, layer: int) -> int:
-        """Of the MLP that every token passes: the dense one, the shared experts, or none."""
+        """The width of the MLP that every token passes: the dense one, the shared experts, or 0."""
         if experts := self.experts_in(layer):
             return experts.shared * self.intermediate_size
         return self.experts.dense_width if self.experts else self.intermediate_size
@@ -199,7 +199,7 @@ def parse_spec(config: Config) -> ModelSpec:
 
 
 def _layers(config: Config, experts: ExpertsSpec | None) -> tuple[LayerSpec, ...]:
-    count = read_count(config, "num_hidden_layers", most=MOST_PARTS)
+    count = read_count(config, "num_hidden_layers", most=MAX_PARTS)
     if config["model_type"] == "cohere":
         return (LayerSpec(window=None, rotary=True),) * count
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sglang_cohere.spec.keys import (
-    MOST_PARTS,
+    MAX_PARTS,
     Config,
     ConfigError,
     read_choice,
@@ -39,9 +39,9 @@ class VisionSpec:
     final_norm: bool
     downsample: int
     projector_width: int
-    """After SwiGLU."""
+    """The projector's inner width, after SwiGLU has halved it."""
     projector_eps: float | None
-    """Of Aya Vision's norm before the projector."""
+    """The epsilon of the norm before the projector, which only Aya Vision has."""
     image_token_id: int
 
     @property
@@ -66,7 +66,7 @@ def parse_vision(outer: Config, text_hidden_size: int) -> VisionSpec:
     read_choice(tower, "num_channels", 3)
     read_choice(config, "alignment_activation_fn", "swiglu")
     is_aya = config["model_type"] == "aya_vision"
-    layers = read_count(tower, "num_hidden_layers", most=MOST_PARTS)
+    layers = read_count(tower, "num_hidden_layers", most=MAX_PARTS)
     usual_width = text_hidden_size if is_aya else 36864
     width = read_count(config, "alignment_intermediate_size", usual_width, least=2)
     token_key = "image_token_index" if "image_token_index" in config else "image_token_id"

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.spec import ModelSpec
-from sglang_cohere.weights.config_file import read_object
 from sglang_cohere.weights.names import EMBEDDING, HEAD, VISION_PARTS, checkpoint_shapes
 from sglang_cohere.weights.spellings import usual_name
+from sglang_cohere.weights.text_files import read_object
 
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])(?:\.weight)?$")
 _MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# Each changes what an adapter computes, and SGLang would not notice.
+# Each of these keys changes what an adapter computes, and SGLang would ignore it.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
     "alpha_pattern",
@@ -47,7 +47,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 
 
 def scaling_of(config: Mapping[str, Any]) -> float:
-    """From adapter_config.json."""
+    """The factor on an adapter's update, from its adapter_config.json."""
     if used := [key for key in _UNSUPPORTED if config.get(key)]:
         raise AdapterError(
             f"The adapter sets {', '.join(used)}, which SGLang does not apply. "

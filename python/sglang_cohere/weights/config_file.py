@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_cohere.spec import ConfigError
+from sglang_cohere.weights.text_files import read_object
 
 _COHERE = re.compile(rb"Cohere\w*For|AyaVisionFor")
 _SETTINGS_FILES = (
@@ -18,27 +19,19 @@ _SETTINGS_FILES = (
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
-    """`model` is a folder, a config file, a GGUF file or a model id."""
-    return read_object(_locate(model, revision))
-
-
-def read_object(file: Path) -> dict[str, Any]:
-    """JSON as any editor saves it: with or without a BOM, in UTF-8 or UTF-16."""
+    """`model` is a folder, a config file, a GGUF file or a model id. Raises only ConfigError."""
     try:
-        config = json.loads(file.read_bytes())
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{file} is not Unicode ({error}). Save it as UTF-8.") from error
-    except (RecursionError, ValueError) as error:
-        raise ConfigError(f"{file} is not JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ConfigError(f"{file} is not a JSON object.")
-    return config
+        return read_object(_locate(model, revision))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config of {model}: {error}") from error
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
 
 
 def checkpoint_file(model: str, name: str, revision: str | None = None) -> Path | None:
     """A file that the checkpoint may lack. The Hub is asked only until the weights are here."""
-    if Path(model).exists():
-        return file if (file := Path(model) / name).is_file() else None
+    if (path := Path(model)).exists():
+        return path / name if (path / name).is_file() else None
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 
@@ -47,12 +40,12 @@ def checkpoint_file(model: str, name: str, revision: str | None = None) -> Path 
         if isinstance(config, str) and any(Path(config).parent.glob("*.safetensors")):
             return checkpoint_file(str(Path(config).parent), name)
         return Path(hf_hub_download(model, name, revision=revision))
-    except (EntryNotFoundError, HFValidationError):  # The second is for a URL, such as S3's.
+    except (EntryNotFoundError, HFValidationError):  # A URL, such as S3's, fails validation.
         return None
 
 
 def check_settings_files(folder: Path) -> None:
-    """Raises ConfigError for a Cohere checkpoint's file that transformers would not read."""
+    """Raises ValueError for a Cohere checkpoint's file that transformers would not read."""
     config = folder / "config.json"
     if not config.is_file() or not _COHERE.search(config.read_bytes().replace(b"\0", b"")):
         return
@@ -62,9 +55,13 @@ def check_settings_files(folder: Path) -> None:
         )
     for file in filter(Path.is_file, (folder / name for name in _SETTINGS_FILES)):
         read_object(file)
-        if (encoding := json.detect_encoding(file.read_bytes())) != "utf-8":
-            found = "starts with a byte order mark" if "8" in encoding else f"is in {encoding}"
-            raise ConfigError(f"{file} {found}. Save it as UTF-8 with no byte order mark.")
+        try:
+            json.loads(file.read_text("utf-8"))  # As transformers reads it.
+        except ValueError:
+            raise ConfigError(
+                f"{file} has a byte order mark or is in UTF-16, which transformers cannot read. "
+                "Save it as UTF-8 with no byte order mark."
+            ) from None
 
 
 def _locate(model: str, revision: str | None) -> Path:

@@ -42,7 +42,7 @@ def gpu_settings(mlx: Mapping[str, Any]) -> dict[str, Any]:
 def for_gpu(
     weights: Iterable[tuple[str, Weights]], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """Neither method has an embedding, so that and the head are expanded to `dtype`."""
+    """Yields AWQ's or GPTQ's tensors. Neither has an embedding, so that is expanded to `dtype`."""
     worst = 0.0
     for name, matrix in weights:
         module = name.removesuffix(".weight")

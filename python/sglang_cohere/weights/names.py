@@ -33,7 +33,7 @@ def checkpoint_shapes(spec: ModelSpec) -> Shapes:
 
 
 def mlp_name(spec: ModelSpec, layer: int) -> str:
-    """Of the MLP that every token passes."""
+    """The module name of the MLP that every token passes."""
     return "mlp.shared_experts" if spec.experts_in(layer) else "mlp"
 
 

@@ -83,7 +83,10 @@ class Stage:
         return len(self.layers) - self.sliding_layers
 
     def holds(self, name: str) -> bool:
-        """Every stage holds a tensor that belongs to none, so that loading refuses it."""
+        """Whether this stage loads the tensor.
+
+        An unknown one counts, so that loading refuses it.
+        """
         if (layer := layer_of(name)) is not None:
             return layer in self.layers or layer >= len(self.spec.layers)
         if name.startswith(VISION_PARTS):

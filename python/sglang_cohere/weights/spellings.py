@@ -33,7 +33,7 @@ def with_usual_names(settings: Any) -> Any:
 
 
 def usual_tensors(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Each is the same tensor or a view of it."""
+    """Renames the tensors and unstacks experts. Nothing is copied."""
     for stored_name, tensor in tensors:
         name = usual_name(stored_name)
         if (stacked := _STACKED.fullmatch(name)) and tensor.dim() == 3:

@@ -10,7 +10,12 @@ import pytest
 
 from sglang_cohere.evals.checkpoint import read_tensors
 from sglang_cohere.spec import parse_spec
-from sglang_cohere.weights.formats.choice import naming_format, read_matrices, reader_for
+from sglang_cohere.weights.formats.choice import (
+    checked_as_quantised,
+    naming_format,
+    read_matrices,
+    reader_for,
+)
 from support.checkpoints import export, write_adapters
 from support.models import BLOCKY, soften, write_model
 
@@ -46,4 +51,5 @@ def read_checkpoint(folder, change=None, tensors=None, **settings):
     tensors = dict(tensors or read_tensors(folder))
     if change:
         change(tensors)
-    return dict(read_matrices(reader, parse_spec(config), tensors.items()))
+    spec = parse_spec(config)
+    return dict(read_matrices(reader, spec, checked_as_quantised(reader, spec, tensors.items())))

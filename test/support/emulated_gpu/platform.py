@@ -2,8 +2,8 @@ import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
-from sglang_cohere.host import hooks
-from sglang_cohere.host.cpu import defaults as cpu_defaults
+from sglang_cohere.host.attaching import attach
+from sglang_cohere.host.manifest import Need, hooks_for
 
 
 class EmulatedGpu(CpuDeviceMixin, SRTPlatform):
@@ -13,7 +13,7 @@ class EmulatedGpu(CpuDeviceMixin, SRTPlatform):
 
     def __init__(self):
         super().__init__()
-        hooks.attach(*cpu_defaults.HOOKS)
+        attach(hook for hook in hooks_for(Need.CPU) if hook.function.startswith("cpu.defaults:"))
 
     def get_default_attention_backend(self):
         return "triton"

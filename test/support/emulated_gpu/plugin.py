@@ -10,8 +10,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from sglang_cohere import plugin
-from sglang_cohere.host import hooks
-from sglang_cohere.host.hooks import Hook
 from support.emulated_gpu import libraries
 from support.emulated_gpu.corpus import BranchingCorpus
 
@@ -24,14 +22,16 @@ def choose_platform():
 
 
 def register():
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
     # Naming another platform has switched the package's own entry point off.
     if not os.environ.get("SGLANG_PLUGINS"):
         plugin.register()
     FAULTS[os.environ["EMULATED_FAULT"]]()
-    hooks.attach(
-        Hook("step", "handle_attention_backend_compatibility", _as_on_blackwell),
-        Hook("before", "sglang.srt.managers.scheduler.Scheduler.__init__", _replace_libraries),
-    )
+    register_resolution_hook("handle_attention_backend_compatibility")(_as_on_blackwell)
+    scheduler = "sglang.srt.managers.scheduler.Scheduler"
+    HookRegistry.register(f"{scheduler}.__init__", _replace_libraries, HookType.BEFORE)
 
 
 def _as_on_blackwell(server_args, previous):

@@ -119,7 +119,7 @@ class ReplyView:
         ]
 
     def _new_logprobs(self) -> Json:
-        """One item, for all tokens since the last one."""
+        """The logprobs of all tokens since the last event, joined as one item."""
         new, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
         joined = {key: [item[key][0] for item in new] for key in ("token_ids", "logprobs")}
         return {"logprobs": {"text": "".join(i["text"] for i in new), **joined}} if new else {}

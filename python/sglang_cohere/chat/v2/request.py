@@ -137,7 +137,7 @@ class ChatRequest(_Strict):
     presence_penalty: float | None = Field(None, ge=0, le=1)
     logprobs: bool | None = None
     priority: int | None = Field(None, ge=0, le=999)
-    # SGLang's own.
+    # These two fields are SGLang's, and not part of Cohere's API.
     custom_logit_processor: str | None = None
     custom_params: dict[str, Any] | None = None
     # SGLang's router adds these, to pair a prefill server with a decode server.
@@ -176,7 +176,7 @@ class ChatRequest(_Strict):
         return self.model_dump(include=names | {"routed_dp_rank", "disagg_prefill_dp_rank"})
 
     def sampling(self) -> dict[str, Any]:
-        """As SGLang's chat request has them, with the hosted service's defaults."""
+        """The sampling fields of SGLang's chat request, with the hosted service's defaults."""
         return {
             "max_completion_tokens": self.max_tokens,
             "stop": self.stop_sequences,

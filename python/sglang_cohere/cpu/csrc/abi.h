@@ -61,19 +61,19 @@ struct Norm {
   int64_t subtract_mean;
 };
 
-enum Finish : int64_t {
+enum Epilogue : int64_t {
   kStore,
   kAdd,
   kSwiglu,  // The section's panels alternate between gate and up.
-  kGate,    // The same, where `out` holds the gate already.
-  kGelu,    // Its tanh form.
+  kGate,    // SwiGLU, where `out` holds the gate already.
+  kGelu,    // GELU in its tanh form.
 };
 
 // A run of panels of a product, and where its result goes.
 struct Section {
   Rows out;
   int64_t first_panel;
-  Finish finish;
+  Epilogue epilogue;
   const float* bias;  // If present, added to each output first. Not with kSwiglu.
 };
 
@@ -87,7 +87,7 @@ struct Experts {
   Packed router;
   const Expert* experts;
   int64_t count, active;
-  int64_t width;               // Of an expert, on this rank.
+  int64_t width;               // This rank's share of an expert's width.
   int64_t sigmoid, normalise;  // The weights are a sigmoid or an exponential of the scores.
   double scale;
   int64_t keep_residual;
@@ -103,7 +103,7 @@ struct Heads {
 struct Request {
   int64_t first_query, queries;
   int64_t first_slot, keys;
-  int64_t first_position;  // Of its first key.
+  int64_t first_position;  // The position of its first key.
 };
 
 struct Attention {
@@ -138,7 +138,7 @@ SC_EXPORT Status sc_pack(const Rows* source, const Packed* matrix, int64_t first
 SC_EXPORT Status sc_unpack(const Packed* matrix, int64_t matrix_outputs, const int64_t* outputs,
                            const Rows* out, int threads);
 
-// Multiplies norm(x) by the matrix and finishes each section.
+// Multiplies norm(x) by the matrix and applies each section's epilogue.
 SC_EXPORT Status sc_multiply(const Rows* x, const Norm* norm, const Packed* matrix,
                              const Section* sections, int64_t section_count, int threads);
 

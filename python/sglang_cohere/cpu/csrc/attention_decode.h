@@ -41,7 +41,7 @@ class DecodeAttention {
   }
 
  private:
-  // Fixed, so that a result does not depend on the batch or the thread count.
+  // The span is fixed, so that a result does not depend on the batch or the thread count.
   static constexpr int64_t kSpanKeys = 128;
   // Query heads that share each loaded key or value vector.
   static constexpr int kHeadsAtOnce = 4;
@@ -116,7 +116,7 @@ class DecodeAttention {
     float* queries = scratch;
     float* scores = scratch + batch_.heads * width_;
     for (int64_t head = 0; head < batch_.heads; ++head) {
-      float values[kMostHeadDim];
+      float values[kMaxHeadDim];
       read_row(batch_.queries, span.row, head * batch_.head_dim, batch_.head_dim, values);
       std::fill(values + batch_.head_dim, values + width_, 0.f);
       for (int64_t i = 0; i < width_; i += kUnit)
@@ -230,7 +230,7 @@ class DecodeAttention {
       for (int64_t i = 0; i < width_; i += kLanes)
         store(merged + i, load(part + i) * share + (span > first ? load(merged + i) : Floats{}));
     }
-    float values[kMostHeadDim];
+    float values[kMaxHeadDim];
     const float share = batch_.value_scale / total;
     for (int64_t i = 0; i < batch_.head_dim; ++i) values[i] = merged[place_of(i)] * share;
     write_row(batch_.out, spans_[first].row, head * batch_.head_dim, batch_.head_dim, values);

@@ -50,8 +50,8 @@ class PrefillAttention {
   static constexpr int64_t kStripVectors = kStripRows / kLanes;
   // A whole number of tiles, whose scores fit the first-level cache.
   static constexpr int64_t kBlockKeys = 96;
-  static constexpr int kKeyStride = kMostHeadDim / Format::kStepInputs + kCacheLine / 4;
-  static constexpr int64_t kValueStride = kMostHeadDim + kCacheLine / 4;
+  static constexpr int kKeyStride = kMaxHeadDim / Format::kStepInputs + kCacheLine / 4;
+  static constexpr int64_t kValueStride = kMaxHeadDim + kCacheLine / 4;
 
   struct Task {
     const Request* request;
@@ -66,8 +66,8 @@ class PrefillAttention {
 
   // The rows of one tile.
   struct Strip {
-    float queries[kTilePanels][kMostHeadDim / Format::kStepInputs][kPanelWidth];
-    float mixed[kTilePanels][kMostHeadDim][kPanelWidth];
+    float queries[kTilePanels][kMaxHeadDim / Format::kStepInputs][kPanelWidth];
+    float mixed[kTilePanels][kMaxHeadDim][kPanelWidth];
     Floats peak[kStripVectors], total[kStripVectors];
     int32_t first_key[kStripRows], last_key[kStripRows];
   };
@@ -106,7 +106,7 @@ class PrefillAttention {
       const int64_t query = task.first_query + row / batch_.group;
       strip.first_key[lane] = batch_.first_key(*task.request, query);
       strip.last_key[lane] = batch_.last_key(*task.request, query);
-      float words[kMostHeadDim];
+      float words[kMaxHeadDim];
       read_row(batch_.queries, token_of(task, row), column_of(task, row), batch_.head_dim,
                reinterpret_cast<Operand*>(words));
       for (int64_t step = 0; step < head_steps(); ++step)
@@ -145,7 +145,7 @@ class PrefillAttention {
 
   void absorb(int64_t first, int64_t keys, Block& block, Strip& strip) const {
     const Sums scores{block.scores[0][0], kBlockKeys * kPanelWidth};
-    const Sums mixed{strip.mixed[0][0], kMostHeadDim * kPanelWidth};
+    const Sums mixed{strip.mixed[0][0], kMaxHeadDim * kPanelWidth};
     for_each_tile<kTileTokens>(keys, [&](int64_t key, auto count) {
       tile<Format, count, kTilePanels>(
           Operands<kKeyStride>{block.keys[key], 1},
@@ -203,7 +203,7 @@ class PrefillAttention {
   void finish(const Task& task, int64_t row, const Strip& strip) const {
     const int64_t lane = row % kStripRows;
     const float share = batch_.value_scale / strip.total[lane / kLanes][lane % kLanes];
-    float values[kMostHeadDim];
+    float values[kMaxHeadDim];
     for (int64_t d = 0; d < batch_.head_dim; ++d)
       values[d] = strip.mixed[lane / kPanelWidth][d][lane % kPanelWidth] * share;
     write_row(batch_.out, token_of(task, row), column_of(task, row), batch_.head_dim, values);

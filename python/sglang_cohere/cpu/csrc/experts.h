@@ -44,7 +44,7 @@ class ExpertLayer {
   }
 
  private:
-  // Its operands and results take a few megabytes.
+  // A wave's operands and results take a few megabytes.
   static constexpr int64_t kWaveRows = 2 * kBlockTokens;
   static constexpr int64_t kRowsWorthThreads = 16;
 

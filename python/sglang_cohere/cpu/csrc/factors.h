@@ -6,7 +6,7 @@
 
 #include "tile.h"
 
-constexpr int64_t kLeastGroup = 16, kMostGroup = 128;
+constexpr int64_t kMinGroup = 16, kMaxGroup = 128;
 // The most inputs whose factors are widened at once.
 constexpr int64_t kStretch = 256;
 // Sections are padded to this many panels, so that every tile is whole.

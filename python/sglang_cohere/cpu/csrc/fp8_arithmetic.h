@@ -49,7 +49,7 @@ inline void dequantise_fp8_row(const Packed& matrix, int64_t output, float* valu
   const char* codes =
       matrix.data + output / kPanelWidth * matrix.panel_bytes + output % kPanelWidth * 2;
   for (int64_t first = 0; first < matrix.inputs; first += matrix.group) {
-    E4m3 gathered[kMostGroup];
+    E4m3 gathered[kMaxGroup];
     for (int64_t i = 0; i < matrix.group; ++i)
       gathered[i] = read<E4m3>(codes + (first + i) / 2 * 2 * kPanelWidth + i % 2);
     const float scale = factor_of(matrix.scales, output, first);

@@ -13,10 +13,10 @@ class IntegerArithmetic {
   struct Run {
     float scale, start, sum;
   };
-  static constexpr int64_t kMostRuns = kBlockWords * 4 / sizeof(Operand) / kLeastGroup;
+  static constexpr int64_t kMaxRuns = kBlockWords * 4 / sizeof(Operand) / kMinGroup;
 
  public:
-  static constexpr int kRowWords = kBlockWords + kMostRuns * sizeof(Run) / 4 + kCacheLine / 4;
+  static constexpr int kRowWords = kBlockWords + kMaxRuns * sizeof(Run) / 4 + kCacheLine / 4;
 
   static void stage(const Packed& matrix, const float* values, int64_t count, float* row) {
     const int64_t length = run_length(matrix);
@@ -51,7 +51,7 @@ class IntegerArithmetic {
     const int64_t end = (slice.first_step + slice.steps) * Format::kStepInputs;
     for (int64_t first = slice.first_step * Format::kStepInputs; first < end; first += kStretch) {
       const int64_t inputs = std::min(kStretch, end - first), groups = inputs >> group_shift;
-      Floats scales[kStretch / kLeastGroup][kVectors], offsets[kStretch / kLeastGroup][kVectors];
+      Floats scales[kStretch / kMinGroup][kVectors], offsets[kStretch / kMinGroup][kVectors];
       widen_factors<kVectors>(matrix.scales, slice.first_panel, first, matrix.group, groups,
                               scales[0]);
       if (has_offsets)
@@ -95,7 +95,7 @@ class IntegerArithmetic {
     // Without the rotation, an outlier in a long run would cost more than 8-bit weights do.
     constexpr int64_t kUnrotatedRun = 32;
     const bool shorten = Format::kBits == 8 && !matrix.input_scales;
-    return std::min<int64_t>(matrix.group, shorten ? kUnrotatedRun : Format::kMostRun);
+    return std::min<int64_t>(matrix.group, shorten ? kUnrotatedRun : Format::kMaxRun);
   }
 
   template <int PanelCount, int Tokens, int Vectors>
@@ -163,7 +163,7 @@ class IntegerArithmetic {
     }
     // The floor keeps the inverse finite.
     const float peak = std::max(max_lane(peaks), 1e-30f);
-    int32_t codes[Format::kMostRun];
+    int32_t codes[Format::kMaxRun];
     Ints sums = {};
     for (int64_t i = 0; i < length; i += kLanes) {
       // The shifts change nothing but the codes of values that are not finite.
@@ -172,9 +172,9 @@ class IntegerArithmetic {
       write(codes + i, code);
       sums += code;
     }
-    for (int64_t i = 0; i < length; i += kLeastGroup)
+    for (int64_t i = 0; i < length; i += kMinGroup)
 #pragma GCC unroll 16
-      for (int64_t j = 0; j < kLeastGroup; ++j) operands[i + j] = codes[i + Format::input_of(j)];
+      for (int64_t j = 0; j < kMinGroup; ++j) operands[i + j] = codes[i + Format::input_of(j)];
     int halves[2] = {};
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) halves[lane / 2 % 2] += sums[lane];

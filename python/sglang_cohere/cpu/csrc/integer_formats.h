@@ -38,7 +38,7 @@ constexpr bool kIsInteger = std::is_base_of_v<IntegerFormat, Format>;
 
 // In `start`, `front` sums the first two inputs of every four and `back` the other two.
 struct Int8Format : IntegerFormat {
-  static constexpr int kBits = 8, kZero = 128, kStepInputs = 4, kMostRun = 128;
+  static constexpr int kBits = 8, kZero = 128, kStepInputs = 4, kMaxRun = 128;
 
 #ifdef SC_HAS_BYTE_DOT
   static constexpr int kParts = 1;
@@ -109,7 +109,7 @@ struct NarrowCodes : IntegerFormat {
 template <int Bits, int Zero = 1 << (Bits - 1)>
 struct NarrowFormat : NarrowCodes<Bits> {
   // Without a byte dot product, each half of a lane sums half of a run in 16 bits.
-  static constexpr int kZero = Zero, kMostRun = 512 / Zero;
+  static constexpr int kZero = Zero, kMaxRun = 512 / Zero;
 
 #ifdef SC_HAS_BYTE_DOT
   static uint32_t start(int front, int back) { return -kZero * (front + back); }
@@ -139,7 +139,7 @@ struct TableFormat : NarrowFormat<4, 16> {
 
 // A table of 14-bit entries, as two digits. Wider digits would saturate a sum of two products.
 struct FineTableFormat : NarrowCodes<4> {
-  static constexpr int kZero = 8192, kMostRun = 64;
+  static constexpr int kZero = 8192, kMaxRun = 64;
   static constexpr bool kHasTable = true;
   struct Weights {
     Words low, high;

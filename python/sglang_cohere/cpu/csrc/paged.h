@@ -3,8 +3,8 @@
 
 #include "rows.h"
 
-constexpr int64_t kMostHeadDim = 256;
-// Finite, so that a query which has seen no key yet never computes inf - inf.
+constexpr int64_t kMaxHeadDim = 256;
+// This is finite, so that a query which has seen no key yet never computes inf - inf.
 constexpr float kNoScore = -1e30f;
 
 template <class Cache>

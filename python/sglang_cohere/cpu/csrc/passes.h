@@ -58,7 +58,8 @@ class Passes {
         const int64_t index = owner(token_ends_, token);
         passes_[index]->stage(token - token_ends_[index], scratch.mine());
       }
-      // Not static, because the server's other processes take turns on the same cores.
+      // Tasks are not dealt out in advance, because the server's other processes take turns on the
+      // same cores.
       if (takes_long_runs) {
 #pragma omp for schedule(guided) nowait
         for (int64_t task = 0; task < task_ends_.back(); ++task) run_task(task, scratch.mine());

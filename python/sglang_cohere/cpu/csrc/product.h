@@ -1,7 +1,7 @@
 // norm(x) times packed weights, blocked for the caches and shared among threads.
 //
 // The inputs are staged once as operands[depth block][token][words]. A task then takes a
-// block of tokens and a group of panels through every depth block, and finishes its sums.
+// block of tokens and a group of panels through every depth block, and applies the epilogue.
 // Each sum adds its terms in the same order whatever the batch, so results do not depend on it.
 #pragma once
 
@@ -21,7 +21,7 @@ constexpr int stream_panels(int tokens) {
   return tokens * kPanelVectors * 4 <= kSumRegisters ? 4 : 2;
 }
 constexpr int kStreamTokens = kSumRegisters / (2 * kTileVectors);
-// Measured on the same two. On Zen 3 the longer distance loses 8%.
+// Measured on Zen 5 and Zen 3. On Zen 3 the longer distance loses 8%.
 constexpr int64_t kStreamAheadBytes = kLanes == 16 ? 1024 : 384;
 // On Zen 5, one token reads our own int4 and int8 a fifth faster as a single stream, with a long
 // lookahead and long runs of tasks for each thread. Formats that take longer to unpack lose.
@@ -104,7 +104,7 @@ class Product final : public Pass {
     } else {
       reuse(group, first, count, sums);
     }
-    finish(group, rows_.first + first, count, sums);
+    apply_epilogue(group, rows_.first + first, count, sums);
   }
 
  private:
@@ -120,7 +120,7 @@ class Product final : public Pass {
 
   std::vector<PanelGroup> split(const Section* sections, int64_t count, int threads) const {
     auto panels_of = [](const Section& section) {
-      const int64_t halves = section.finish == kSwiglu ? 2 : 1;
+      const int64_t halves = section.epilogue == kSwiglu ? 2 : 1;
       return round_up(halves * ceil_div(section.out.columns, kPanelWidth), kSectionPanels);
     };
     int64_t total = 0;
@@ -191,11 +191,12 @@ class Product final : public Pass {
       }
   }
 
-  static void finish(const PanelGroup& group, int64_t first_row, int64_t tokens, Sums sums) {
+  static void apply_epilogue(const PanelGroup& group, int64_t first_row, int64_t tokens,
+                             Sums sums) {
     const Rows& out = group.section->out;
-    const Finish finish = group.section->finish;
+    const Epilogue epilogue = group.section->epilogue;
     const float* bias = group.section->bias;
-    const int64_t halves = finish == kSwiglu ? 2 : 1;
+    const int64_t halves = epilogue == kSwiglu ? 2 : 1;
     const int64_t first = group.first / halves * kPanelWidth;
     const int64_t columns = std::min(group.count / halves * kPanelWidth, out.columns - first);
     with_element(out.dtype, [&](auto element) {
@@ -205,10 +206,10 @@ class Product final : public Pass {
           const float* sum = sums.at(column / kPanelWidth * halves, token) + column % kPanelWidth;
           Floats value = load(sum);
           if (bias) value += load(bias + first + column, columns - column);
-          if (finish == kGelu) value = gelu(value);
-          if (finish == kSwiglu) value = silu(value) * load(sum + sums.panel_floats);
-          if (finish == kGate) value *= silu(load(row + column, columns - column));
-          if (finish == kAdd) value += load(row + column, columns - column);
+          if (epilogue == kGelu) value = gelu(value);
+          if (epilogue == kSwiglu) value = silu(value) * load(sum + sums.panel_floats);
+          if (epilogue == kGate) value *= silu(load(row + column, columns - column));
+          if (epilogue == kAdd) value += load(row + column, columns - column);
           store(row + column, value, columns - column);
         }
       }

@@ -84,7 +84,7 @@ Status quantise(const Rows& source, const Packed& matrix, int64_t first_panel, i
     const int64_t target = first_panel + panel * panel_step;
     for (int64_t column = 0; column < source.columns; column += group) {
       const int64_t count = std::min(group, source.columns - column), input = first_input + column;
-      alignas(kCacheLine) float values[kMostGroup][kPanelWidth], row[kMostGroup];
+      alignas(kCacheLine) float values[kMaxGroup][kPanelWidth], row[kMaxGroup];
       if (rows < kPanelWidth || count < group) std::memset(values, 0, sizeof values);
       for (int64_t output = 0; output < rows; ++output) {
         read_row(source, panel * kPanelWidth + output, column, count, row);

@@ -41,12 +41,12 @@ template <int MantissaBits, int Bias>
 SC_INLINE void store_fp8(void* to, Floats values, float most) {
   constexpr int kDropped = 23 - MantissaBits;
   // Adding this leaves a subnormal's rounded digits in the low bits.
-  constexpr float kCarrier = 1 << (kDropped + 1 - Bias), kLeastNormal = 2.f / (1 << Bias);
+  constexpr float kCarrier = 1 << (kDropped + 1 - Bias), kMinNormal = 2.f / (1 << Bias);
   const Floats size = abs(values) < most ? abs(values) : splat(most);
   const Words bits = bits_as<Words>(size) - ((127 - Bias) << 23);
   const Words normal = (bits + ((1 << (kDropped - 1)) - 1) + (bits >> kDropped & 1)) >> kDropped;
   const Words subnormal = bits_as<Words>(size + kCarrier) - bits_as<uint32_t>(kCarrier);
-  const Words code = values == values ? size < kLeastNormal ? subnormal : normal : Words{} + 0x7f;
+  const Words code = values == values ? size < kMinNormal ? subnormal : normal : Words{} + 0x7f;
   write(to, __builtin_convertvector(code | (bits_as<Words>(values) >> 24 & 0x80), Bytes));
 }
 

@@ -69,7 +69,7 @@ class Leaders {
   int32_t token_;
 };
 
-// -1 when no token has a positive probability.
+// Returns -1 when no token has a positive probability.
 inline int64_t sample(const float* probabilities, int64_t count, const Draw& draw) {
   std::mt19937_64 generator(draw.seed);
   Leaders candidates(probabilities, count, 0, 0);

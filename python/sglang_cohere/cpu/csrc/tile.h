@@ -108,11 +108,11 @@ __attribute__((noinline)) void tile(Operands<TokenStride> x, Panels panels, int6
 
 // Calls `body(first token, constant token count)` over near-equal tiles, because a tile
 // with few tokens has too few sums to hide the multiplier's latency.
-template <int MostTokens, class Body>
+template <int MaxTokens, class Body>
 SC_INLINE void for_each_tile(int64_t tokens, Body body) {
-  for (int64_t first = 0, tiles = ceil_div(tokens, MostTokens); tiles > 0; --tiles) {
+  for (int64_t first = 0, tiles = ceil_div(tokens, MaxTokens); tiles > 0; --tiles) {
     const int64_t count = ceil_div(tokens - first, tiles);
-    with_constant<MostTokens>(count, [&](auto constant) { body(first, constant); });
+    with_constant<MaxTokens>(count, [&](auto constant) { body(first, constant); });
     first += count;
   }
 }

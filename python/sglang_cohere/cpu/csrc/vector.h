@@ -13,13 +13,13 @@ constexpr int64_t kCacheLine = 64;
 constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
-// Calls `body` with `count`, from 1 to Most, as a compile-time constant.
-template <int Most, class Body>
+// Calls `body` with `count`, from 1 to Max, as a compile-time constant.
+template <int Max, class Body>
 SC_INLINE void with_constant(int64_t count, Body body) {
-  if constexpr (Most > 1) {
-    if (count < Most) return with_constant<Most - 1>(count, body);
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
   }
-  body(std::integral_constant<int, Most>{});
+  body(std::integral_constant<int, Max>{});
 }
 
 SC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }

@@ -32,7 +32,7 @@ def groups_for(coding: Coding) -> tuple[int, ...]:
 
 class FactorTable(NamedTuple):
     values: Tensor
-    """As csrc/factors.h draws it."""
+    """The table, in the layout that csrc/factors.h draws."""
     span: int
 
     def write(self, first_output: int, values: Tensor) -> None:
@@ -75,7 +75,7 @@ class CodedMatrix(PackedMatrix):
         self.offsets: list[FactorTable] = []
 
     def new_table(self, dtype: torch.dtype, span: int) -> FactorTable:
-        """Zeros, for `scales` or `offsets`. One table may stand in both."""
+        """A table of zeros to put in `scales` or `offsets`, or in both."""
         if span < self.group or span.bit_count() != 1:
             raise ValueError(f"A span of {span} is not a power of two of whole groups.")
         shape = (self.panels // SECTION_PANELS, ceil_div(self.width, span), _SECTION_WIDTH)
@@ -157,7 +157,7 @@ def _pack_words(quads: Tensor, bits: int) -> Tensor:
 
 
 def _describe_table(table: tuple[float, ...], packed: abi.Packed) -> None:
-    """Counts in the least entry where all are multiples of it, and else in 14 bits."""
+    """Stores the table as whole multiples of its smallest entry, or else as 14-bit numbers."""
     least, most = min(abs(level) for level in table if level), max(map(abs, table))
     exact = all(abs(level / least - round(level / least)) < 1e-4 for level in table)
     packed.unit = least if exact and most / least < _FINE_TABLE_ZERO else most / 8191

@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.matrices.packed import PANEL_WIDTH, PackedMatrix, ceil_div
 from sglang_cohere.cpu.norm import Norm
 
 # Not measured on AMX. Unpacking costs a pass over the weights, which fewer tokens cannot repay.
-LEAST_TOKENS = 256
-# Unpacked at once: a few megabytes, so that they are still in the cache when oneDNN reads them.
+MIN_TOKENS = 256
+# This many panels are unpacked at once, so that they are still in the cache for oneDNN.
 _SLAB_PANELS = 32
 
 
 class OneDnnMatrix(PackedMatrix):
-    """Keeps the one packed copy, which our own kernels use for fewer tokens."""
+    """Multiplies long prompts with oneDNN, and fewer tokens with our kernels, from one copy."""
 
     def bind(
         self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None
     ) -> Callable[[], None]:
         ours = super().bind(x, into, norm)  # It also checks the shapes.
-        return ours if len(x) < LEAST_TOKENS else functools.partial(self._multiply, x, into, norm)
+        return ours if len(x) < MIN_TOKENS else functools.partial(self._multiply, x, into, norm)
 
     def _multiply(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None) -> None:
         x = (norm.apply(x) if norm else x).bfloat16()
@@ -41,15 +41,15 @@ class OneDnnMatrix(PackedMatrix):
                 )
                 if part.bias is not None:
                     sums = sums[:, : done - first] + part.bias[first:done]
-                if part.finish == Finish.GELU:
+                if part.epilogue == Epilogue.GELU:
                     sums = functional.gelu(sums, approximate="tanh")
-                elif part.finish == Finish.SWIGLU:
+                elif part.epilogue == Epilogue.SWIGLU:
                     gate, up = sums.unflatten(1, (-1, 2, PANEL_WIDTH)).float().unbind(2)
                     sums = (functional.silu(gate) * up).flatten(1)
-                elif part.finish == Finish.GATE:
+                elif part.epilogue == Epilogue.GATE:
                     sums = functional.silu(target.float()) * sums[:, : target.shape[1]]
-                finish = target.add_ if part.finish == Finish.ADD else target.copy_
-                finish(sums[:, : target.shape[1]])
+                store = target.add_ if part.epilogue == Epilogue.ADD else target.copy_
+                store(sums[:, : target.shape[1]])
 
     def _rows(self, panels: Tensor) -> Tensor:
         pairs = panels.view(torch.int32).squeeze(3).transpose(1, 2).contiguous()

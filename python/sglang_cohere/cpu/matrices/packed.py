@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from sglang_cohere.cpu import abi
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.memory import huge_zeros
 from sglang_cohere.cpu.norm import Norm, describe_norm
 
-# kPanelWidth and kSectionPanels in csrc/.
+# These mirror kPanelWidth and kSectionPanels in csrc/.
 PANEL_WIDTH, SECTION_PANELS = 16, 4
 # Bounds the copy that a change of dtype needs while loading.
 _ROWS_AT_ONCE = 64 * PANEL_WIDTH
@@ -23,9 +23,9 @@ class Part:
     """A run of a matrix's outputs. With SwiGLU each has two rows of weights: gate and up."""
 
     outputs: int
-    finish: Finish = Finish.STORE
+    epilogue: Epilogue = Epilogue.STORE
     bias: Tensor | None = None
-    """In float32."""
+    """A float32 value to add to each output."""
 
     def bias_address(self) -> int | None:
         if self.bias is None:
@@ -34,7 +34,7 @@ class Part:
 
     @property
     def halves(self) -> int:
-        return 2 if self.finish == Finish.SWIGLU else 1
+        return 2 if self.epilogue == Epilogue.SWIGLU else 1
 
     @property
     def panels(self) -> int:
@@ -102,7 +102,7 @@ class PackedMatrix(nn.Module):
             part = self.parts[name]
             rows = abi.rows_of(out, described.rows, part.outputs)
             sections[index] = abi.Section(
-                rows, self.first_panels[name], part.finish, part.bias_address()
+                rows, self.first_panels[name], part.epilogue, part.bias_address()
             )
         normalise = describe_norm(norm, 1, self.inputs)
         arguments = (described, normalise, self._described, sections, len(into))
@@ -118,7 +118,7 @@ class PackedMatrix(nn.Module):
 
     @functools.cached_property
     def _described(self) -> abi.Packed:
-        """The embedding and the head need it at every step."""
+        """The matrix as the kernels' C structure, which is needed at every step."""
         return self.describe()
 
     def _steps_and_cell(self, dtype: torch.dtype) -> tuple[int, int]:

@@ -51,12 +51,12 @@ class CodedRows(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantisedMatrix:
-    """It is sliced like a tensor, and unpacks only the rows that are asked for."""
+    """A stored matrix that is sliced like a tensor, and unpacks only the rows asked for."""
 
     label: str
     coding: Coding
     bits_per_weight: float
-    """As stored, scales included."""
+    """The bits that the checkpoint spends on a weight, scales included."""
     unpack: Callable[[slice], CodedRows]
     rows: range
     columns: range

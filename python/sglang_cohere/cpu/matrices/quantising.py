@@ -12,10 +12,10 @@ from sglang_cohere.cpu.matrices.coded import CodedMatrix
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.quantised import Coding
 
-# A first token's activations can be a thousand times the others'. They count, up to this factor.
-_MOST_TOKEN_WEIGHT = 16
+# A first token's activations can be a thousand times the others', so a token's weight is capped.
+_MAX_TOKEN_WEIGHT = 16
 # An input that the sample hardly used still counts for this share of its group's mean.
-_LEAST_INPUT_WEIGHT = 0.02
+_MIN_INPUT_WEIGHT = 0.02
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ class QuantisingMatrix(CodedMatrix):
             raise RuntimeError("The weights were rounded already.")
         sample = sample.float().nan_to_num(0, 0, 0)
         sizes = sample.norm(dim=1, keepdim=True).clamp(min=1e-20)
-        sample = sample / sizes.clamp(min=_MOST_TOKEN_WEIGHT * sizes.median())
+        sample = sample / sizes.clamp(min=_MAX_TOKEN_WEIGHT * sizes.median())
         energy = torch.zeros_like(self.input_scales)
         energy[: self.inputs] = sample.square().sum(0)
         energy = energy.view(-1, self.group) + 1e-30
-        share = energy / energy.mean(1, keepdim=True) + _LEAST_INPUT_WEIGHT
+        share = energy / energy.mean(1, keepdim=True) + _MIN_INPUT_WEIGHT
         self.input_scales.copy_(share.flatten() ** -0.25)
         waiting, self._waiting = self._waiting, None
         for write in waiting:

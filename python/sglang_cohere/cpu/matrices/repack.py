@@ -15,7 +15,7 @@ from sglang_cohere.cpu.matrices.quantised import CodedRows, Factor, QuantisedMat
 
 logger = logging.getLogger(__name__)
 
-# Growth beyond this is logged.
+# A matrix that repacking makes larger by more than this factor is logged.
 _NOTABLY_WIDER = 1.1
 # What a group costs in scales and in time, as bits of weights.
 _GROUP_COST_BITS = 48
@@ -55,7 +55,7 @@ def repack(library: abi.Library, source: QuantisedMatrix, name: str, part: Part)
 
 
 def _factors(rows: CodedRows) -> list[Factor]:
-    """Each once, although zero points count in the scale."""
+    """The distinct factors. With zero points, the scale is also a factor of the offset."""
     return list({id(factor): factor for factor in rows.scales + rows.offsets}.values())
 
 

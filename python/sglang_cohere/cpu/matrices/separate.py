@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
@@ -14,7 +14,7 @@ from sglang_cohere.cpu.norm import Norm
 
 
 class _Place(NamedTuple):
-    """These sort in the order in which the pieces must run."""
+    """Where a piece lies in its matrix. Places sort in the order in which the pieces must run."""
 
     name: str
     half: int
@@ -30,21 +30,21 @@ class SeparateMatrices(nn.Module):
         super().__init__()
         self.parts, self._pack = dict(parts), pack
         self._pieces: dict[_Place, PackedMatrix] = {}
-        # It only gives the loader a parameter to address.
+        # This empty parameter only gives the loader something to address.
         self.weight = nn.Parameter(torch.empty(0), requires_grad=False)
         self.weight.is_packed = True  # type: ignore[attr-defined]
 
     def write(self, rows: Weights, name: str, *, half: int = 0, first_input: int = 0) -> None:
         part = self.parts[name]
-        finish = Finish.ADD if first_input else part.finish
-        if part.finish == Finish.SWIGLU:
-            finish = Finish.GATE if half else Finish.STORE
+        epilogue = Epilogue.ADD if first_input else part.epilogue
+        if part.epilogue == Epilogue.SWIGLU:
+            epilogue = Epilogue.GATE if half else Epilogue.STORE
         place = _Place(name, half, first_input)
         earlier = self._pieces.get(place)
         if isinstance(earlier, QuantisingMatrix) and isinstance(rows, Tensor):
             earlier.write(rows, name)  # It keeps its calibration.
             return
-        piece = self._pack(rows, name, Part(part.outputs, finish, part.bias))
+        piece = self._pack(rows, name, Part(part.outputs, epilogue, part.bias))
         if earlier and isinstance(piece, QuantisingMatrix):
             raise RuntimeError("a running server cannot round what its checkpoint had quantised")
         self._pieces[place] = piece

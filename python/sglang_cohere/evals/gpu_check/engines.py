@@ -1,25 +1,19 @@
 """The whole servers that are compared, all timed through OpenAI's completions route."""
 
-import contextlib
 import time
-from collections.abc import Sequence
-from pathlib import Path
 
 from sglang_cohere.evals.client import Client
 from sglang_cohere.evals.loads import Prompts
-from sglang_cohere.evals.server import Server, serve_command
+from sglang_cohere.evals.server import Server
 
-
-def vllm_server(
-    python: str, model: str | Path, ranks: int, flags: Sequence[str] = ()
-) -> contextlib.AbstractContextManager[Server]:
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
-    command += ["--tensor-parallel-size", str(ranks), *flags]
-    return serve_command(command, "Application startup complete", start_seconds=None)
+OURS = "sglang-cohere"
+STOCK = "SGLang's own class"
+# The goal, as a multiple of the speed of SGLang's own class.
+MIN_SPEED = 1.15
 
 
 class OpenAiEngine:
-    """Nothing is flushed, so each round must bring prompts of its own."""
+    """Times a server. Its prefix cache is never flushed, so each round needs new prompts."""
 
     def __init__(self, server: Server) -> None:
         self.pid, self._client = server.pid, Client(server.url)

@@ -12,7 +12,7 @@ from sglang_cohere.weights.shards import Stage
 
 LONG_REQUEST = 32768
 # The goal, as a multiple of what a plain pool of equal bytes holds.
-LEAST_REQUESTS = 2.5
+MIN_REQUESTS = 2.5
 
 
 def pool_of(server: Server) -> dict[str, Any]:

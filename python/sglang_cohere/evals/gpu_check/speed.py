@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from harness.gpu.servers import LEAST_SPEED, OURS, STOCK
 from sglang_cohere.evals.gpu_check import device, parity
-from sglang_cohere.evals.gpu_check.engines import OpenAiEngine
-from sglang_cohere.evals.gpu_check.pools import LEAST_REQUESTS, LONG_REQUEST, long_requests
+from sglang_cohere.evals.gpu_check.engines import MIN_SPEED, OURS, STOCK, OpenAiEngine
+from sglang_cohere.evals.gpu_check.pools import LONG_REQUEST, MIN_REQUESTS, long_requests
 from sglang_cohere.evals.gpu_check.steps import Outcome
 from sglang_cohere.evals.loads import MANY_STREAMS, MMLU, ONE_STREAM, Load
 from sglang_cohere.evals.random_model import COMMAND_R7B, NORTH_DEEP, write_byte_tokenizer
@@ -34,7 +33,7 @@ _LOADS: tuple[Load, ...] = (
     Load(streams=256, prompt_tokens=100, prefill_cell=MMLU, shared_tokens=550),
 )
 _ROUNDS, _STEPS, _CHUNK = 3, 64, 4096
-_LEAST_BANDWIDTH = 0.8
+_MIN_BANDWIDTH = 0.8
 # Two servers run at once, each with a pool and graphs beside its weights.
 _WEIGHT_SHARE = 0.25
 _MADE_UP = ["--load-format", "dummy", "--skip-server-warmup", "--chunked-prefill-size", _CHUNK]
@@ -43,7 +42,7 @@ _TIMED += ["--cuda-graph-bs-prefill", 128, 512, 1024, 2048, _CHUNK]
 
 
 def command_r7b(folder: Path, flags: list[str]) -> Outcome:
-    return _compare(folder, flags, _fitted(COMMAND_R7B, _WEIGHT_SHARE), LEAST_SPEED)
+    return _compare(folder, flags, _fitted(COMMAND_R7B, _WEIGHT_SHARE), MIN_SPEED)
 
 
 def north(folder: Path, flags: list[str]) -> Outcome:
@@ -62,7 +61,7 @@ def long_contexts(folder: Path, flags: list[str]) -> Outcome:
     own += ["--context-length", LONG_REQUEST, *flags]
     found = long_requests(spec, _write(folder, config), own, pool)
     detail = f"{found['ours']} at once, and {found['plain']} in a plain pool of equal bytes"
-    check = _target("requests", found["ours"] / max(found["plain"], 1), LEAST_REQUESTS, detail)
+    check = _target("requests", found["ours"] / max(found["plain"], 1), MIN_REQUESTS, detail)
     return Outcome([check], {"layers": len(spec.layers), **found})
 
 
@@ -86,7 +85,7 @@ def _compare(folder: Path, flags: list[str], config: Mapping[str, Any], goal: fl
     share = statistics.median(speeds[OURS][ONE_STREAM]) * _bytes_read(spec) / bandwidth
     if not spec.experts:
         detail = f"one stream's share of the {bandwidth / 1e9:.0f} GB a second measured"
-        checks.append(_target("bandwidth", share, _LEAST_BANDWIDTH, detail))
+        checks.append(_target("bandwidth", share, _MIN_BANDWIDTH, detail))
     figures = {"layers": len(spec.layers), "bandwidth": bandwidth, "share of bandwidth": share}
     return Outcome(checks, {**figures, "speeds": speeds})
 
@@ -123,7 +122,7 @@ def _target(name: str, found: float, goal: float, detail: str) -> Check:
 
 
 def _fitted(config: Mapping[str, Any], share: float) -> dict[str, Any]:
-    """With as many whole periods of its layers as fit that share of the free memory."""
+    """The config, cut to as many periods of layers as fit that share of the free memory."""
     if device.is_rehearsal():
         return dict(parity.MOE if "num_experts" in config else parity.DENSE)
     free = device.free_bytes()
@@ -135,14 +134,14 @@ def _fitted(config: Mapping[str, Any], share: float) -> dict[str, Any]:
 
 
 def _bytes_read(spec: ModelSpec) -> int:
-    """For one token, in bfloat16. The tied head is read once."""
+    """The bytes of bfloat16 weights that one token reads. The tied head counts once."""
     active = spec.experts.active if spec.experts else 1
     shapes = checkpoint_shapes(spec)
     return 2 * sum(math.prod(s) for name, s in shapes.items() if (expert_of(name) or 0) < active)
 
 
 def _write(folder: Path, config: Mapping[str, Any]) -> Path:
-    """SGLang's own class needs each layer's kind spelt out."""
+    """Writes a model with no weights. SGLang's own class needs each layer's kind spelt out."""
     (model := folder / "model").mkdir()
     stated = {**config, **parse_spec(config).config_fields(), "rope_theta": config["rope_theta"]}
     (model / "config.json").write_text(json.dumps(stated))

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.cli.exits import run_command
+from sglang_cohere.evals.process_group import unwind_on_signals
 from sglang_cohere.evals.verify.report import Check
 
-# By name, so that a step imports only what it needs, and one import's failure stops no other.
+# The functions are listed by name, so that an import that fails stops only its own step.
 STEPS = {
     "kernels": "kernels:check_kernels",
     "dense": "parity:dense",
@@ -26,7 +26,7 @@ STEPS = {
     "32k-requests": "speed:long_contexts",
     "north-speed": "speed:north",
 }
-# These need the GPU to themselves.
+# The steps that measure need the GPU to themselves.
 MEASURING = frozenset(step for step, function in STEPS.items() if function.startswith("speed:"))
 OUTCOME_FILE = "outcome.json"
 
@@ -42,6 +42,7 @@ def run_step(step: str, folder: Path, flags: list[str]) -> Outcome:
 
 
 def main() -> int:
+    unwind_on_signals()
     step, folder, *flags = sys.argv[1:]
     try:
         outcome = run_step(step, Path(folder), flags)
@@ -53,4 +54,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    run_command(main)
+    sys.exit(main())

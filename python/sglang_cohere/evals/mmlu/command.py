@@ -94,7 +94,7 @@ def _print_report(
 
 
 def _total(replies: list[Any], key: str) -> int | None:
-    """None where the server does not count this."""
+    """The sum of a count over all replies, or None where the server does not give it."""
     counts = [count for reply in replies if (count := reply["meta_info"][key]) is not None]
     return sum(counts) if counts else None
 

@@ -1,11 +1,12 @@
 """Reads MMLU's CSV files, as published or as a spreadsheet has saved them again."""
 
-import codecs
 import csv
 import io
 import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from sglang_cohere.weights.text_files import TextError, read_text
 
 LETTERS = ("A", "B", "C", "D")
 _COLUMNS = 2 + len(LETTERS)
@@ -25,11 +26,11 @@ class Question:
 
 def read_questions(path: Path) -> list[Question]:
     try:
-        text = _decode(path.read_bytes())
+        text = read_text(path)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not text. Save it as CSV in UTF-8.") from error
+    except TextError as error:
+        raise DataError(str(error)) from error
     try:
         rows = _rows(text)
     except csv.Error as error:
@@ -47,15 +48,6 @@ def read_questions(path: Path) -> list[Question]:
     if not questions:
         raise DataError(f"{path} holds no questions.")
     return questions
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")  # Excel's plain "CSV" on Western Windows.
 
 
 def _rows(text: str) -> list[tuple[int, list[str]]]:

@@ -50,7 +50,7 @@ class Journal:
 
     @property
     def seconds(self) -> float:
-        """Of all parts of the run."""
+        """The time of the whole run, its interrupted parts included."""
         return self._earlier_seconds + time.monotonic() - self._started
 
     def add(self, index: int, reply: Any) -> None:

@@ -9,7 +9,7 @@ from sglang_cohere.evals.mmlu.files import LETTERS, DataError, Question, read_qu
 
 USUAL_SHOTS = 5
 # SGLang's script drops examples until they fit 1,536 cl100k tokens. Only these two lose any.
-_MOST_SHOTS = {"high_school_european_history": 3, "high_school_us_history": 3}
+_MAX_SHOTS = {"high_school_european_history": 3, "high_school_us_history": 3}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def load_items(folder: Path, shots: int = USUAL_SHOTS, subjects: int | None = No
     for subject in sorted(file.name.removesuffix("_test.csv") for file in files)[:subjects]:
         examples = read_questions(folder / "dev" / f"{subject}_dev.csv") if shots else []
         tests = read_questions(folder / "test" / f"{subject}_test.csv")
-        items += make_items(subject, examples[: min(shots, _MOST_SHOTS.get(subject, shots))], tests)
+        items += make_items(subject, examples[: min(shots, _MAX_SHOTS.get(subject, shots))], tests)
     return items
 
 

@@ -28,7 +28,7 @@ class Score:
         return self.interval_among(math.inf)
 
     def interval_among(self, population: float) -> tuple[float, float]:
-        """The same for a sample of so many questions, which narrows as the sample nears all."""
+        """The 95% interval of the whole population's score, which narrows as the sample nears all."""
         unseen = 1 - (self.total - 1) / (population - 1)
         share = self.correct / self.total
         spread = _Z_95**2 * unseen / self.total

@@ -19,7 +19,7 @@ _PAGE = 64
 class Reading:
     phase: Phase
     position: int
-    """Of the token after which these were the likeliest."""
+    """The position of the token after which these were the likeliest."""
     logprobs: dict[int, float]
 
 

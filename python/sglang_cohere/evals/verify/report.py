@@ -17,7 +17,7 @@ class Check:
     """Only a target for speed or memory is ever missed."""
     detail: str = ""
     cause: str | None = None
-    """The likely one, of a failure."""
+    """The likely cause of a failure."""
 
     @classmethod
     def that(cls, name: str, holds: object, detail: str = "") -> "Check":

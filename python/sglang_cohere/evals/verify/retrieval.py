@@ -10,7 +10,7 @@ from sglang_cohere.evals.verify.target import Target
 _DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SHORTEST, _STEP, _REPLY_TOKENS = 128, 4, 12
 # A sound model misses now and then.
-_LEAST_FOUND = 0.9
+_MIN_FOUND = 0.9
 _OPENING = "A secret code is hidden in this story.\n\n"
 _FACT = "\nThe secret code is {0}. Remember it: {0} is the secret code.\n"
 _QUESTION = "\n\nQuestion: What is the secret code?\nAnswer: The secret code is"
@@ -35,7 +35,7 @@ def judge(cells: list[Retrieval], window: int | None) -> Check:
     detail = (
         f"{len(cells) - len(lost)} of {len(cells)} facts found, up to {cells[-1].length} tokens"
     )
-    if len(cells) - len(lost) >= _LEAST_FOUND * len(cells):
+    if len(cells) - len(lost) >= _MIN_FOUND * len(cells):
         return Check("retrieval", "passed", detail)
     cause = (
         "the model misses facts in short prompts too; if logprobs match, it is too weak for this"

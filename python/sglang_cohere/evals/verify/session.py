@@ -24,7 +24,9 @@ from sglang_cohere.evals.verify.retrieval import judge, retrieve
 from sglang_cohere.evals.verify.small_model import write_small_model
 from sglang_cohere.evals.verify.smoke import smoke_checks
 from sglang_cohere.evals.verify.target import Target
+from sglang_cohere.spec import ConfigError
 from sglang_cohere.weights.config_file import read_config
+from sglang_cohere.weights.quantization import stored_quantization
 
 # A short window has few positions at its edge, and is cheap to probe again.
 _SHORT_WINDOW, _SHORT_WINDOW_REPEATS = 64, 4
@@ -60,7 +62,8 @@ def _server(
     _say(f"Starting {args.model_path or 'a small random model'}")
     flags = [*launch_flags, *(("--api-key", args.api_key) if args.api_key else ())]
     if not args.model_path:
-        # Otherwise its pool would fill a GPU. A later flag of the user's wins.
+        # The small model's pool would otherwise fill a GPU. A user's own flag comes later, and
+        # wins.
         flags = ["--max-total-tokens", "8192", *flags]
     model = args.model_path or write_small_model(scratch / "model")
     return serve(model, *flags, start_seconds=None, api_key=args.api_key)
@@ -100,10 +103,8 @@ def _compare(
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         cause = "transformers cannot run this here; use --reference, --reference-device or --skip"
         return [Check("logprobs", "failed", str(error), cause)]
-    served = read_config(checkpoint)
-    with contextlib.suppress(OSError, ValueError):  # A server's path may be on another machine.
-        served = read_config(target.settings["model_path"])
-    return compare(probes, reference, window_of(config), _precision(target.settings, served, dtype))
+    precision = _precision(target.settings, checkpoint, dtype)
+    return compare(probes, reference, window_of(config), precision)
 
 
 def _reference_dtype(config: Any, device: str) -> torch.dtype:
@@ -120,10 +121,13 @@ def _reference_dtype(config: Any, device: str) -> torch.dtype:
     raise ValueError(f"the weights take {2 * weights / 1e9:.0f} GB, and {free / 1e9:.0f} are free")
 
 
-def _precision(settings: dict[str, Any], config: dict[str, Any], reference: torch.dtype) -> str:
-    is_quantised = settings.get("quantization") or "fp" in settings["kv_cache_dtype"]
-    parts = (config, config.get("text_config") or {})
-    if is_quantised or any(p.get("quantization_config") or p.get("quantization") for p in parts):
+def _precision(settings: dict[str, Any], checkpoint: str, reference: torch.dtype) -> str:
+    try:
+        config = read_config(served := settings["model_path"])
+    except ConfigError:  # The server's path may be on another machine.
+        config = read_config(served := checkpoint)
+    is_rounded = settings.get("quantization") or "fp" in settings["kv_cache_dtype"]
+    if is_rounded or stored_quantization(config, served):
         return "quantised"
     is_exact = settings["dtype"] in ("float32", "float") and reference == torch.float32
     return "float32" if is_exact else "16 bits"

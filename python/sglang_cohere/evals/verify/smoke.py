@@ -12,7 +12,7 @@ from sglang_cohere.evals.verify.target import Target
 
 _TOKENS, _AT_ONCE = 8, 8
 # A batch rounds otherwise than a lone request. Another request's answer differs by far more.
-_MOST_DRIFT = 0.25
+_MAX_DRIFT = 0.25
 _GREEDY = {"max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True}
 _MESSAGES = [{"role": "user", "content": "Hello"}]
 
@@ -87,7 +87,7 @@ def _concurrent(target: Target) -> str:
     pairs = zip(together, map(best_logprob, prompts), strict=True)
     drift = sum(abs(first - second) for first, second in pairs) / _AT_ONCE
     detail = f"{_AT_ONCE} at once differ by {drift:.2g} from each alone"
-    _require(drift <= _MOST_DRIFT, detail)
+    _require(drift <= _MAX_DRIFT, detail)
     return detail
 
 

@@ -109,5 +109,5 @@ def _call(call: Call, index: int, arguments: str) -> dict[str, Any]:
 
 
 def _citation(citation: Citation, turn: Turn) -> dict[str, Any] | None:
-    """Offsets here always point into `content`."""
+    """Only the answer is cited on this route, because offsets point into `content`."""
     return turn.describe(citation) if citation.channel == "answer" else None

@@ -69,7 +69,7 @@ def _is_shown(event: Event) -> bool:
 
 
 def _take_logit_processor(request: Any, raw_request: Any) -> None:
-    """SGLang's Responses and Anthropic requests have no fields for one."""
+    """Copies a logit processor from the raw body, since some of SGLang's requests drop it."""
     body = getattr(raw_request, "_json", None)
     if getattr(request, "custom_logit_processor", True) or not isinstance(body, dict):
         return

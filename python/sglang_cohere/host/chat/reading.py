@@ -11,7 +11,7 @@ from sglang_cohere.chat.turn import Turn
 
 
 class ChunkReader:
-    """For one choice. A chunk holds all text so far, unless the server streams increments."""
+    """Reads one choice. A chunk holds all text so far, unless the server streams increments."""
 
     def __init__(self, turn: Turn) -> None:
         self.parser, self._characters, self._tokens = ReplyParser(turn.reply_format), 0, 0

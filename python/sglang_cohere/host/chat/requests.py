@@ -41,7 +41,7 @@ def remember_turn(request: Any, turn: Turn) -> None:
 
 
 def turn_of(request: Any) -> Turn | None:
-    """None for a request that brings its own token ids."""
+    """The turn that was prepared for a request. None if it brings its own token ids."""
     return request.__pydantic_private__.get(_TURN)
 
 

@@ -44,7 +44,7 @@ class CohereResponses(CoherePrompting, serving_responses.OpenAIServingResponses)
         )
 
     def _encoding_output(self) -> Any:
-        """SGLang asks this for a stream."""
+        """The class that SGLang uses to read a streamed reply."""
         return _Stream
 
 

@@ -10,12 +10,13 @@ from sglang_cohere.chat.markers import Generation
 from sglang_cohere.chat.turn import TurnMaker
 from sglang_cohere.host.chat.manager import NO_SECOND_PASS, is_disaggregated
 from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.weights.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
 
 def remember_templates(manager: Any) -> str | None:
-    """Before SGLang keeps only one of the named ones. Returns why our chat cannot serve, if so."""
+    """Keeps all templates, before SGLang picks one. Returns why our chat cannot serve, if so."""
     flags, tokenizer = get_serving(), manager.tokenizer
     if tokenizer is None:
         return "the server has no tokenizer"
@@ -24,7 +25,7 @@ def remember_templates(manager: Any) -> str | None:
     stored = getattr(manager.processor, "chat_template", None) or tokenizer.chat_template
     if flags.chat_template:
         file = Path(flags.chat_template)
-        stored = file.read_text("utf-8-sig").strip("\n") if file.suffix == ".jinja" else ""
+        stored = read_text(file).strip("\r\n") if file.suffix == ".jinja" else ""
         if Generation.of(stored) == Generation.OTHER:
             return "--chat-template names a template that is not Cohere's"
     elif flags.hf_chat_template_name and isinstance(stored, dict):

@@ -8,7 +8,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from torch import Tensor
 
 from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES
-from sglang_cohere.cpu.attention import MOST_HEAD_DIM, PagedBatch, attend
+from sglang_cohere.cpu.attention import MAX_HEAD_DIM, PagedBatch, attend
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.host.cpu.kv_access import layer_cache, sliding_slot_translator
 from sglang_cohere.host.cpu.seeds import needs_invariant_attention
@@ -120,7 +120,7 @@ def _refuse_unsupported(runner: Any) -> None:
                 layer.is_cross_attention or layer.attn_type != AttentionType.DECODER
             ),
             f"key heads of {layer.qk_head_dim} with value heads of {layer.v_head_dim}": (
-                layer.qk_head_dim != layer.v_head_dim or layer.qk_head_dim > MOST_HEAD_DIM
+                layer.qk_head_dim != layer.v_head_dim or layer.qk_head_dim > MAX_HEAD_DIM
             ),
         }
         for feature, used in lacks.items():

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.hooks import Hook
 from sglang_cohere.host.model.windows import CPU_BACKEND
 
 logger = logging.getLogger(__name__)
@@ -18,7 +17,7 @@ _POOL_CONTEXTS, _POOL_TOKENS = 4, 32768
 # A CPU's multipliers are saturated well before this, so a longer chunk would only take more
 # memory and make running requests wait longer.
 _CHUNK_TOKENS = 512
-# By then a larger batch adds no throughput.
+# On a CPU, a batch larger than this adds no throughput.
 _RUNNING_REQUESTS = 128
 
 
@@ -149,23 +148,3 @@ def _local_ranks() -> int:
 
     parallel = get_parallel()
     return max(parallel.dp_size * parallel.tp_size * parallel.pp_size // parallel.nnodes, 1)
-
-
-_KV_SETUP = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
-HOOKS = (
-    Hook("step", "handle_missing_default_values", default_device),
-    Hook("step", "handle_cpu_backends", default_backends),
-    Hook("replace", "sglang.srt.utils.numa_utils.init_threads_binding", share_cores),
-    Hook(
-        "replace", "sglang.srt.distributed.bootstrap._init_cpu_threads_env", skip_stock_thread_setup
-    ),
-    Hook(
-        "replace",
-        "sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp",
-        keep_true_sizes,
-    ),
-    Hook("after", "sglang.srt.utils.get_free_cpu_memory", count_page_cache_as_free),
-    Hook("after", "sglang.srt.utils.get_available_gpu_memory", share_memory),
-    Hook("before", f"{_KV_SETUP}.config_from_budget", limit_default_pool),
-    Hook("after", f"{_KV_SETUP}.resolve_max_num_reqs", limit_default_requests),
-)

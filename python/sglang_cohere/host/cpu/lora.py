@@ -4,15 +4,17 @@ SGLang's own one for PyTorch needs pinned memory, and gives a head the adapters 
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.lora.backend.base_backend import BaseLoRABackend
+from sglang.srt.lora.backend.lora_registry import register_lora_backend
 from sglang.srt.lora.utils import get_lm_head_pruned_lens
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from sglang_cohere.host.model.outputs import new_token_counts
 from sglang_cohere.host.model.windows import CPU_BACKEND
@@ -109,3 +111,23 @@ class CpuLoraBackend(BaseLoRABackend):
 
 def _first(pair: tuple[int, int]) -> int:
     return pair[0]
+
+
+def manage_on_cpu(stock: Callable[..., None], manager: Any, **settings: Any) -> None:
+    """Gives the manager our backend, and adapters in float32 like our activations.
+
+    Why: SGLang's backends are Triton kernels or ask for pinned memory, as its wrappers do.
+    Remove when: a platform can name a LoRA backend, and the wrappers pin only where they can.
+    """
+    register_lora_backend(CpuLoraBackend.name)(lambda: CpuLoraBackend)
+    with _WithoutPinning():
+        stock(manager, **settings | {"lora_backend": CpuLoraBackend.name, "dtype": torch.float32})
+
+
+class _WithoutPinning(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if function is Tensor.pin_memory:
+            return args[0]
+        return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})

@@ -90,7 +90,7 @@ class ChainWorker(BaseSpecWorker):
         )
 
     def _forward_batch(self, batch: Any, chains: list[list[int]]) -> Any:
-        """The scheduler has reserved the slots, and undoes these changes to its batch."""
+        """Turns the batch into one that verifies the chains. The scheduler undoes that later."""
         starts, counts = batch.seq_lens.tolist(), [len(chain) for chain in chains]
         spans = zip(batch.req_pool_indices.tolist(), starts, counts, strict=True)
         rows, positions = torch.tensor(
@@ -135,7 +135,7 @@ class ChainWorker(BaseSpecWorker):
         return accepted, steps
 
     def _carried(self, lengths: Tensor) -> Any:
-        """SGLang filters and merges this between steps. Our drafts need nothing from it."""
+        """A placeholder for the draft state that SGLang filters and merges between steps."""
         return NgramVerifyInput(
             draft_token_num=1, new_seq_lens=lengths, accept_tokens=lengths, accept_lens=lengths
         )

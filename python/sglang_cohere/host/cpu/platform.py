@@ -9,21 +9,9 @@ import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
-from sglang_cohere.host import hooks
-from sglang_cohere.host.cpu import defaults as cpu_defaults
-from sglang_cohere.host.cpu import refusals as cpu_limits
-from sglang_cohere.host.cpu import seeds
-from sglang_cohere.host.cpu import speculation as cpu_speculation
+from sglang_cohere.host.attaching import attach, attach_now
+from sglang_cohere.host.manifest import Need, hooks_for
 from sglang_cohere.host.model.windows import CPU_BACKEND
-from sglang_cohere.host.scheduler import speculation
-
-HOOKS = (
-    *cpu_defaults.HOOKS,
-    *cpu_limits.HOOKS,
-    *cpu_speculation.HOOKS,
-    *seeds.HOOKS,
-    *speculation.ROW_HOOKS,
-)
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -38,7 +26,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         choices.add_deterministic_attention_backend_choices([CPU_BACKEND])
         choices.add_radix_supported_deterministic_attention_backend_choices([CPU_BACKEND])
         # Here and not in the general plugin, which SGLANG_PLUGINS can switch off.
-        hooks.attach(*HOOKS)
+        attach(hooks_for(Need.CPU))
 
     def get_default_attention_backend(self) -> str:
         return CPU_BACKEND
@@ -48,6 +36,11 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
         return torch.profiler.ProfilerActivity.CPU
+
+    def apply_profile_request_defaults(self, req: Any) -> None:
+        from sglang_cohere.host.cpu.refusals import refuse_gpu_profile
+
+        refuse_gpu_profile(req)
 
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
@@ -68,6 +61,7 @@ def _create_sampler() -> Any:
 
     from sglang_cohere.host.cpu.sampler import CpuSampler
 
+    attach_now(Need.CPU_SCHEDULER)
     if not get_server_args().enable_torch_compile:
         # Else the first repetition penalty stalls the server, or stops one with no compiler.
         torch.compiler.set_stance("force_eager")

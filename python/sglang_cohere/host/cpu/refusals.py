@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.hooks import MANAGER, Hook, is_ours
+from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
 from sglang_cohere.host.model.windows import CPU_BACKEND
 
@@ -27,7 +27,7 @@ _GPU_VALUES = {
     "load_format": ("fastsafetensors", "layered", "remote_instance"),
 }
 _ATTENTION_BACKENDS = (CPU_BACKEND, "torch_native", "intel_amx", "flex_attention")
-# They copy parameters, and the scales of our quantised matrices are none.
+# These loaders copy only parameters, and the scales of our quantised matrices are not parameters.
 _COPYING_FORMATS = ("presharded", "remote")
 
 
@@ -74,7 +74,7 @@ def check_launch(server_args: Any) -> None:
     config = model_config_of(server_args).hf_config
     if flags.load_format in _COPYING_FORMATS and (quantization_of(config) or reader_of(config)):
         raise ValueError(f"On a CPU, --load-format {flags.load_format} keeps no quantised weights.")
-    is_our_arithmetic = is_ours(config) and flags.model_impl != "transformers"
+    is_our_arithmetic = is_ours(config) and flags.model_impl in OUR_IMPLEMENTATIONS
     if flags.enable_deterministic_inference and (
         not is_our_arithmetic or flags.enable_lora or flags.lora_paths or flags.tp_size > 2
     ):
@@ -85,11 +85,15 @@ def check_launch(server_args: Any) -> None:
 
 
 def check_profile(_manager: Any, req: Any = None) -> None:
-    """Answers 400 to a profile that only a GPU has.
+    """Refuses a profile that only a GPU has.
 
     Why: the scheduler calls CUDA's or ROCm's profiler, and stops.
-    Remove when: the profiler checks its activities against the platform.
+    Remove when: SGLang 0.5 is no longer supported. From 1.0 on, the platform sees the request.
     """
+    refuse_gpu_profile(req)
+
+
+def refuse_gpu_profile(req: Any) -> None:
     from fastapi import HTTPException
 
     # Clients ask for CPU and GPU by default, and get the first.
@@ -109,11 +113,3 @@ def refuse_release(*_: Any, **__: Any) -> None:
 
 def _spelt(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-HOOKS = (
-    Hook("step", "handle_missing_default_values", refuse_gpu_flags),
-    Hook("before", "sglang.srt.server_args.ServerArgs.check_server_args", check_launch),
-    Hook("before", f"{MANAGER}.start_profile", check_profile),
-    Hook("before", f"{MANAGER}.release_memory_occupation", refuse_release),
-)

@@ -3,10 +3,9 @@
 import copy
 from typing import Any
 
-from sglang_cohere.host.hooks import MANAGER, Hook
 from sglang_cohere.host.version import sglang_is_before_1_0
 
-# SGLang's own, for a request that names none under deterministic inference.
+# SGLang gives this seed to a request that names none under deterministic inference.
 _DEFAULT_SEED = 42
 
 
@@ -67,22 +66,10 @@ def is_deterministic() -> bool:
 
 
 def honours_seeds() -> bool:
-    """Whether this server's sampler does, on whichever device."""
+    """Whether this server's sampler honours a request's seed."""
     from sglang.srt.runtime_context import get_spec
 
     from sglang_cohere.host.launch.quantization import on_our_cpu_platform
 
     by_sglang = not sglang_is_before_1_0() and not get_spec().speculative_algorithm
     return on_our_cpu_platform() or by_sglang or is_deterministic()
-
-
-_EXECUTOR = "sglang.srt.model_executor"
-HOOKS = (
-    Hook("after", f"{_EXECUTOR}.forward_batch_info.ForwardBatch.init_new", note_seeds),
-    Hook(
-        "replace",
-        f"{_EXECUTOR}.model_runner.ModelRunner.maybe_enable_batch_invariant_mode",
-        keep_pytorchs_operations,
-    ),
-    *([Hook("before", f"{MANAGER}._send_one_request", vary_seed)] * sglang_is_before_1_0()),
-)

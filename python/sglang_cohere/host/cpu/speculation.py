@@ -4,8 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from sglang_cohere.host.hooks import Hook
-
 
 def record_draft_slots(
     rows: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, *_: Any
@@ -27,14 +25,3 @@ def skip_slot_mover(pool: Any) -> None:
     Remove when: the pool prepares that kernel on first use.
     """
     pool._kv_copy_config = None
-
-
-_CACHE = "sglang.srt.mem_cache"
-HOOKS = (
-    Hook("replace", f"{_CACHE}.allocation.assign_req_to_token_pool_func", record_draft_slots),
-    Hook(
-        "replace",
-        f"{_CACHE}.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup",
-        skip_slot_mover,
-    ),
-)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sglang_cohere.chat.limits import MOST_REPLIES, check_nesting
+from sglang_cohere.chat.limits import check_nesting
+from sglang_cohere.host.http.limits import MAX_REPLIES
 
 # One value for all prompts, or a list with one for each prompt of a batch.
 _FOR_EACH_PROMPT = (
@@ -38,10 +39,10 @@ def check_shape(request: Any) -> None:
             raise ValueError(f"{name} must be one value, or one for each prompt of a batch.")
     for settings in listed(request.sampling_params or {}):
         check_nesting(settings.get("custom_params"))
-        if not isinstance(n := settings.get("n", 1), int) or not 1 <= n * prompts <= MOST_REPLIES:
+        if not isinstance(n := settings.get("n", 1), int) or not 1 <= n * prompts <= MAX_REPLIES:
             raise ValueError(
                 f"The request asks for {n} replies to each of {prompts} prompts; it may ask for "
-                f"1 to {MOST_REPLIES} in all."
+                f"1 to {MAX_REPLIES} in all."
             )
     if session := getattr(request, "session_params", None):
         _check_session(session, request)
@@ -52,7 +53,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def _count_prompts(request: Any) -> tuple[int, bool]:
-    """And whether they came as a batch."""
+    """Returns the number of prompts, and whether they came as a batch."""
     ids, embeds = request.input_ids, getattr(request, "input_embeds", None)
     if request.text is not None:
         if request.text == [] or not (all(listed(request.text)) or request.contains_mm_input()):

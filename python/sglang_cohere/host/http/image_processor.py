@@ -9,8 +9,8 @@ from PIL import Image
 from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProcessor
 from torch import Tensor
 
-from sglang_cohere.chat.limits import MOST_IMAGES
 from sglang_cohere.host.http.images import fetch_image, tiled_prompt
+from sglang_cohere.host.http.limits import MAX_IMAGES
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.images.decoding import decode_image
 from sglang_cohere.images.tiling import Tiler
@@ -35,9 +35,9 @@ class ImageProcessor(BaseMultimodalProcessor):
     ) -> Any:
         if request_obj.audio_data or request_obj.video_data or not image_data:
             raise ValueError("This model takes images, and neither audio nor video.")
-        if len(image_data) > MOST_IMAGES:
+        if len(image_data) > MAX_IMAGES:
             raise ValueError(
-                f"The request has {len(image_data)} images; the limit is {MOST_IMAGES}."
+                f"The request has {len(image_data)} images; the limit is {MAX_IMAGES}."
             )
         loop, tiles, counts = asyncio.get_running_loop(), [], []
         # One at a time, so that only one decoded image is in memory.
@@ -62,7 +62,7 @@ class ImageProcessor(BaseMultimodalProcessor):
         if dataclasses.is_dataclass(source):
             fields = vars(source)
         most = fields.get("max_dynamic_patch") or getattr(request, "max_dynamic_patch", None)
-        most = 1 if fields.get("detail") == "low" else most or self._tiler.most_tiles
+        most = 1 if fields.get("detail") == "low" else most or self._tiler.max_tiles
         if not isinstance(most, int) or most < 1:
             raise ValueError(f"max_dynamic_patch is {most!r}, not a positive whole number")
         url = fields.get("url")

@@ -19,7 +19,7 @@ else:
 
 
 def fetch_image(source: str | bytes) -> bytes:
-    """Under the server's limits on domains and sizes."""
+    """Reads an image's file, within the server's limits on domains and sizes."""
     return get_image_bytes(source)
 
 

@@ -1,15 +1,16 @@
 """Refuses requests that would stop the server. SGLang answers each ValueError with a 400."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-from sglang_cohere.chat.limits import MOST_BODY_BYTES, check_text_length
-from sglang_cohere.host.hooks import HTTP_SERVER, MANAGER, Hook, is_ours
+from sglang_cohere.chat.limits import check_text_length
+from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.host.http.app import running_app
 from sglang_cohere.host.http.batch_checks import check_shape, listed
+from sglang_cohere.host.http.limits import MAX_BODY_BYTES
 from sglang_cohere.host.http.sampling_checks import check_logprobs, check_sampling
 
-# The norm squares them in float32.
+# The norm squares an embedding's values in float32, where larger ones would overflow.
 _LARGEST_EMBEDDING = 1e15
 
 
@@ -19,13 +20,12 @@ def limit_bodies(_: None, manager: Any) -> None:
     Why: SGLang holds and parses a body of any size.
     Remove when: SGLang has a flag for this limit.
     """
-    if is_ours(manager.model_config.hf_config) and HTTP_SERVER in sys.modules:
+    if is_ours(manager.model_config.hf_config) and (app := running_app()):
         from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
-        app = sys.modules[HTTP_SERVER].app
         # With several workers the app has started by now, and takes no more middleware.
         stack = app.router.middleware_stack
-        app.router.middleware_stack = RequestBodyLimitMiddleware(stack, MOST_BODY_BYTES)
+        app.router.middleware_stack = RequestBodyLimitMiddleware(stack, MAX_BODY_BYTES)
 
 
 def check_batch(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
@@ -95,10 +95,3 @@ def _check_embeddings(rows: Any, config: Any) -> None:
             f"input_embeds has {len(values)} tokens, which leaves no room in the context of "
             f"{config.context_len}."
         )
-
-
-HOOKS = (
-    Hook("after", f"{MANAGER}.init_tokenizer_and_processor", limit_bodies),
-    Hook("before", f"{MANAGER}.generate_request", check_batch),
-    Hook("before", f"{MANAGER}._validate_one_request", check_request),
-)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sglang_cohere.chat.limits import MOST_STOP_TOKENS, MOST_TOP_LOGPROBS
+from sglang_cohere.host.http.limits import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
-# Within these, no logit overflows at the lowest temperature.
+# Within these ranges, no logit overflows even at the lowest temperature.
 _RANGES = {"top_k": (-1, 2**31 - 1), "repetition_penalty": (1e-6, 2)}
 _LARGEST_BIAS = 1e20
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
@@ -29,7 +29,7 @@ def check_sampling(settings: Mapping[str, Any], vocab_size: int) -> None:
 
 
 def check_logprobs(request: Any, vocab_size: int) -> None:
-    most = min(vocab_size, MOST_TOP_LOGPROBS)
+    most = min(vocab_size, MAX_TOP_LOGPROBS)
     _check_range("The number of top logprobs", request.top_logprobs_num or 0, 0, most)
     _check_range("logprob_start_len", request.logprob_start_len or 0, -1, 2**31 - 1)
 
@@ -39,7 +39,7 @@ def _check_some_token_stays(settings: Mapping[str, Any], vocab_size: int) -> Non
     if any(map(settings.get, _GRAMMARS)):
         raise ValueError("A grammar decides when its reply ends, so it takes no min_new_tokens.")
     stops = settings.get("stop_token_ids") or ()
-    _check_range("The number of stop_token_ids", len(stops), 0, MOST_STOP_TOKENS)
+    _check_range("The number of stop_token_ids", len(stops), 0, MAX_STOP_TOKENS)
     for token_id in stops:
         _check_range("A stop token id", token_id, 0, vocab_size - 1)
 

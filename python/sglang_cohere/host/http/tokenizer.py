@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sglang_cohere.host.hooks import MANAGER, Hook, is_ours
-from sglang_cohere.host.version import sglang_is_before_1_0
+from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.weights.config_file import checkpoint_file
 
 
 def restore_text_splitting(_: None, tokenizer: Any, path: str, revision: str | None = None) -> None:
@@ -13,16 +13,12 @@ def restore_text_splitting(_: None, tokenizer: Any, path: str, revision: str | N
     single digits. Tiny Aya was trained on groups of three, and gets other ids.
     Remove when: CohereTokenizer keeps the file's pre-tokenizer.
     """
-    if not type(tokenizer).__name__.startswith("CohereTokenizer"):
+    is_coheres = type(tokenizer).__name__.startswith("CohereTokenizer")
+    if not is_coheres or not (file := checkpoint_file(str(path), "tokenizer.json", revision)):
         return
     from tokenizers import Tokenizer
-    from transformers.utils import cached_file
 
-    try:
-        file = cached_file(path, "tokenizer.json", revision=revision, local_files_only=True)
-    except OSError:
-        return  # Without the file there are no other rules to prefer.
-    saved = Tokenizer.from_file(file)
+    saved = Tokenizer.from_file(str(file))
     tokenizer.backend_tokenizer.normalizer = saved.normalizer
     tokenizer.backend_tokenizer.pre_tokenizer = saved.pre_tokenizer
 
@@ -44,25 +40,13 @@ def served_tokenizer() -> Any:
     from sglang.srt.runtime_context import get_model, get_serving
 
     flags, model = get_serving(), get_model()
-    try:
-        return get_tokenizer(
-            flags.tokenizer_path,
-            tokenizer_mode=flags.tokenizer_mode,
-            trust_remote_code=model.trust_remote_code,
-            revision=model.revision,
-        )
-    except (OSError, RuntimeError, TypeError, ValueError):
-        if flags.skip_tokenizer_init:
-            return None
-        raise
-
-
-_PACKAGE = "sglang.srt.utils" if sglang_is_before_1_0() else "sglang.srt"
-HOOKS = (
-    Hook(
-        "after",
-        f"{_PACKAGE}.hf_transformers.tokenizer._fix_v5_tokenizer_components",
-        restore_text_splitting,
-    ),
-    Hook("before", f"{MANAGER}._validate_one_request", drop_second_bos),
-)
+    if flags.skip_tokenizer_init and not checkpoint_file(
+        flags.tokenizer_path, "tokenizer.json", model.revision
+    ):
+        return None
+    return get_tokenizer(
+        flags.tokenizer_path,
+        tokenizer_mode=flags.tokenizer_mode,
+        trust_remote_code=model.trust_remote_code,
+        revision=model.revision,
+    )

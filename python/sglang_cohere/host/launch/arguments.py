@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.hooks import Hook, is_ours, require_attached
+from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.host.attaching import require_attached
 from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.launch.other_entrances import LoadsPluginsOnArrival
+from sglang_cohere.host.launch.entrances import LoadsPluginsOnArrival
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
 from sglang_cohere.host.model.windows import CPU_BACKEND, window_arguments
 from sglang_cohere.host.scheduler.speculation import check_speculation
@@ -137,14 +138,12 @@ def _drop_hybrid_pool(server_args: Any, reason: str) -> None:
 
     logger.warning("sglang-cohere: %s, so sliding layers keep the whole context.", reason)
     declare_resolution(server_args, "sglang-cohere", disable_hybrid_swa_memory=True)
-    # The config that SGLang built while resolving the flags still says hybrid.
-    server_args._model_config = None
+    # The config that SGLang has cached still says hybrid. Unlike an assignment, this fails if
+    # that cache is renamed.
+    del server_args._model_config
 
 
 def _switch_on(variable: str, reason: str) -> None:
     # The schedulers inherit the launcher's environment.
     os.environ[variable] = "1"
     logger.warning("sglang-cohere sets %s=1, because %s.", variable, reason)
-
-
-HOOKS = (Hook("step", "handle_other_validations", check_arguments),)

@@ -7,26 +7,26 @@ import torch
 from sglang.srt.runtime_context import get_device
 
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.host.model.runtime import BlockForm, Runtime
 from sglang_cohere.host.model.windows import CPU_BACKEND
-from sglang_cohere.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 _EARLY_R7B_CONTEXT = 8192
 
 
-def announce(model: Any, config: Any, spec: ModelSpec, runtime: Runtime) -> None:
+def announce(model_class: type, config: Any, runtime: Runtime) -> None:
+    spec = runtime.stage.spec
     if runtime.shard.rank != 0 or not runtime.stage.is_first:
         return
     logger.info(
         "sglang-cohere serves %s.%s: layers %s; window %s; attention backend %s; %s",
-        type(model).__module__,
-        type(model).__name__,
+        model_class.__module__,
+        model_class.__name__,
         spec.layer_pattern + (f", {e.active} of {e.count} experts" if (e := spec.experts) else ""),
         spec.window or "none",
         " and ".join(dict.fromkeys(runtime.backends)),
-        _kernels(runtime, model.quant_config),
+        _kernels(runtime),
     )
     stated = config.stated_context_length
     if spec.context_length > stated:
@@ -49,10 +49,10 @@ def announce(model: Any, config: Any, spec: ModelSpec, runtime: Runtime) -> None
         )
 
 
-def _kernels(runtime: Runtime, quant_config: Any) -> str:
+def _kernels(runtime: Runtime) -> str:
     if runtime.triton:
         products = (
-            "joined matrices" if runtime.fuses_products(quant_config) else "SGLang's products"
+            "joined matrices" if runtime.block_form is BlockForm.TRITON else "SGLang's products"
         )
         return f"our Triton kernels; {products}"
     if CPU_BACKEND not in runtime.backends:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.host.hooks import Hook, is_ours, require_attached
+from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.host.attaching import require_attached
 from sglang_cohere.weights.config_file import check_settings_files
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.gguf.files import is_cohere_gguf
@@ -13,16 +14,24 @@ from sglang_cohere.weights.gguf.files import is_cohere_gguf
 logger = logging.getLogger(__name__)
 
 
-def stand_in_for_gguf(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Points SGLang at a folder with the file's config and tokenizer.
+def prepare_files(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Names a settings file that cannot be read, and stands a folder in for a GGUF file.
 
-    Why: transformers reads no Cohere config from a GGUF file, and SGLang reads no split one.
-    Remove when: `get_config` and `GGUFModelLoader` do both.
+    Why: transformers does not say what is wrong with a config.json, and SGLang goes on without the
+    stop tokens of a generation_config.json that it cannot read. Neither reads a Cohere config from
+    a GGUF file, or a split file.
+    Remove when: they do all of these.
     """
+    check_settings_files(Path(server_args.model_path))
+    previous(server_args)
+    _stand_in_for_gguf(server_args)
+
+
+def _stand_in_for_gguf(server_args: Any) -> None:
+    """Points SGLang at a folder with the file's config and tokenizer."""
     from sglang.srt.arg_groups.model_override_base import resolving_view
     from sglang.srt.arg_groups.overrides import declare_resolution
 
-    previous(server_args)
     flags = resolving_view(server_args)
     path = flags.model_path
     if not is_cohere_gguf(Path(path)):
@@ -44,22 +53,11 @@ def stand_in_for_gguf(server_args: Any, previous: Callable[[Any], None]) -> None
     )
 
 
-def name_unreadable_settings(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Says why a settings file that an editor has saved cannot be read.
-
-    Why: transformers says only that config.json is not valid, and SGLang goes on without the
-    stop tokens of such a generation_config.json.
-    Remove when: both read a byte order mark, and give the line of a syntax error.
-    """
-    check_settings_files(Path(server_args.model_path))
-    previous(server_args)
-
-
 def read_weights(stock: Callable[..., Any], loader: Any, source: Any, **options: Any) -> Any:
     """Reads the GGUF file that a folder stands for, or else watches SGLang read.
 
     Why: the folder holds no weights, and safetensors does not say which file is cut off.
-    Remove when: `stand_in_for_gguf` goes, and SGLang names a file that it cannot open.
+    Remove when: `prepare_files` goes, and SGLang names a file that it cannot open.
     """
     if source.model_config is None or not is_ours(source.model_config.hf_config):
         return stock(loader, source, **options)
@@ -88,14 +86,3 @@ def _naming_damaged_file(tensors: Iterator[Any], loader: Any, source: Any) -> It
                     f"off or damaged ({error}). Download it again."
                 ) from None
         raise
-
-
-HOOKS = (
-    Hook("step", "handle_model_source_paths", name_unreadable_settings),
-    Hook("step", "handle_model_source_paths", stand_in_for_gguf),
-    Hook(
-        "around",
-        "sglang.srt.model_loader.loader.DefaultModelLoader._get_weights_iterator",
-        read_weights,
-    ),
-)

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.hooks import Hook, is_ours, require_attached
+from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.host.attaching import require_attached
 from sglang_cohere.spec import ModelSpec, parse_spec, with_overrides
 
 
@@ -33,19 +34,15 @@ def settle_config(derive: Callable[..., None], model_config: Any, requested: int
     derive(model_config, requested)
     # SGLang's own switch can lift the context too, and the rotary table must cover it.
     model_config.hf_text_config.update(_covering(spec, model_config.context_len).config_fields())
+    _declare_sliding_layers(model_config, spec)
 
 
-def declare_hybrid_layers(model_config: Any) -> None:
-    """Tells SGLang which layers slide.
-
-    Why: without the hybrid pool, sliding layers keep the whole context.
-    Remove when: every supported SGLang has `mixed_sliding_layer_types`.
-    """
+def _declare_sliding_layers(model_config: Any, spec: ModelSpec) -> None:
+    """Before 1.0, SGLang gives sliding layers a pool of their own only when told which they are."""
     from sglang.srt.configs import model_config as module
 
-    if not is_ours(model_config.hf_config) or hasattr(module, "mixed_sliding_layer_types"):
+    if hasattr(module, "mixed_sliding_layer_types"):
         return
-    spec = spec_of(model_config.hf_config)
     # A draft shares the slots of its target, so it gets no pools of its own.
     if spec.mixes_layer_kinds and not model_config.is_draft_model:
         pattern = [int(layer.window is not None) for layer in spec.layers]
@@ -63,10 +60,3 @@ def _raw_config(model_config: Any) -> dict[str, Any]:
     # SGLang has just read this file, so the Hub need not be asked again.
     options = {"revision": model_config.revision, "local_files_only": True}
     return PreTrainedConfig.get_config_dict(location, **options)[0]
-
-
-_MODEL_CONFIG = "sglang.srt.configs.model_config.ModelConfig"
-HOOKS = (
-    Hook("around", f"{_MODEL_CONFIG}._derive_context_length", settle_config),
-    Hook("before", f"{_MODEL_CONFIG}._derive_hybrid_model", declare_hybrid_layers),
-)

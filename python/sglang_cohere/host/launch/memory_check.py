@@ -9,6 +9,7 @@ from sglang_cohere.host.model.stages import stages_of
 from sglang_cohere.sizing.capacity import GIB, Widths, weight_bytes
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.gguf.folder import stands_for_gguf, stored_bytes
+from sglang_cohere.weights.quantization import fewest_bits
 
 SETTING = "SGLANG_COHERE_CHECK_MEMORY"
 # Less than a scheduler takes beside its weights, so that nothing that fits is refused.
@@ -56,18 +57,17 @@ def _check_gpu(flags: Any, model_config: Any, spec: ModelSpec, capacity: float) 
 
 
 def _widths(model_config: Any, quantization: str | None, cpu: bool) -> Widths:
-    """The narrowest that the flag and the checkpoint's settings allow."""
+    """The narrowest widths that the flag and the checkpoint's settings allow."""
     plain = 8 * model_config.dtype.itemsize
     if settings := model_config.hf_config.checkpoint_quantization:
-        bits = 8 if settings.get("bits") == 8 or settings.get("quant_method") == "fp8" else 4
-        # Only our kernels widen narrower codes to four bits.
-        bits = bits if cpu or bits == 8 else 2
+        # Our CPU kernels widen narrower codes to four bits.
+        bits = max(fewest_bits(settings), 4 if cpu else 0)
         return Widths(bits, bits, bits)
     return Widths.under(quantization, cpu, plain)
 
 
 def _file_bytes(model_config: Any) -> int:
-    """Of as much of the checkpoint as is on this machine."""
+    """The size of those of the checkpoint's weight files that are on this machine."""
     folder = (find_file(model_config, "config.json") or Path(model_config.model_path)).parent
     if stands_for_gguf(folder):
         return stored_bytes(folder)

@@ -1,26 +1,21 @@
 """Decides who applies a quantisation: our CPU kernels, or one of SGLang's methods."""
 
 import functools
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sglang_cohere.host.hooks import OUR_IMPLEMENTATIONS, Hook, is_ours
+from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.weights.config_file import checkpoint_file
 from sglang_cohere.weights.errors import CheckpointError
+from sglang_cohere.weights.quantization import method_of, stored_quantization
+from sglang_cohere.weights.text_files import read_object
 
 if TYPE_CHECKING:
     from sglang_cohere.weights.formats.reader import Reader
 
 METHODS = ("int8", "int4")
-# Older exporters keep the settings beside config.json, and name no method there.
-_SETTINGS_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}
 
 
 @functools.cache
@@ -43,7 +38,9 @@ def choose_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
         verify(model_config)
         return
     if not hasattr(config, "checkpoint_quantization"):
-        config.checkpoint_quantization = _checkpoint_settings(model_config)
+        config.checkpoint_quantization = stored_quantization(
+            config.to_dict(), model_config.model_path, model_config.revision
+        )
         if config.checkpoint_quantization and model_config.hf_text_config is not config:
             _settle_for_vision(model_config)
     if model_config.model_impl not in OUR_IMPLEMENTATIONS:
@@ -60,7 +57,7 @@ def choose_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
 
 
 def _refuse_for_other_classes(model_config: Any) -> None:
-    """They would take the weights for unquantised ones."""
+    """Another implementation's class would take these weights for unquantised ones."""
     advice = "Drop --model-impl, so that sglang-cohere's own class serves."
     if model_config.quantization in METHODS:
         raise ValueError(f"That class has no --quantization {model_config.quantization}. {advice}")
@@ -81,25 +78,6 @@ def reader_of(hf_config: Any) -> "Reader | None":
     return reader_for(settings) if settings else None
 
 
-def _checkpoint_settings(model_config: Any) -> dict[str, Any] | None:
-    outer = model_config.hf_config.to_dict()
-    config = (outer.get("text_config") or {}) | {
-        key: value for key, value in outer.items() if value
-    }
-    # MLX writes its settings twice, and only `quantization` is sure to list single modules.
-    for key in ("quantization", "quantization_config", "compression_config"):
-        if isinstance(settings := config.get(key), Mapping) and settings:
-            return dict(settings.get("quantization") or settings)
-    for name, method in _SETTINGS_FILES.items():
-        if file := find_file(model_config, name):
-            try:
-                settings = json.loads(file.read_bytes())
-                return {"quant_method": method, **(settings.get("quantization") or settings)}
-            except (AttributeError, TypeError, ValueError) as error:
-                raise CheckpointError(f"{file} is not a JSON object: {error}") from error
-    return None
-
-
 def _settle_for_vision(model_config: Any) -> None:
     """Exporters often leave the tower and the projector in 16 bits, and do not say so."""
     from safetensors import safe_open
@@ -110,12 +88,12 @@ def _settle_for_vision(model_config: Any) -> None:
     config, names = model_config.hf_config, []
     config.checkpoint_quantization = with_usual_names(config.checkpoint_quantization)
     if on_our_cpu_platform():
-        return  # There each matrix takes the form that it arrives in.
+        return  # On a CPU each matrix takes the form that it arrives in.
     for own in (config, config.text_config):
         if stated := getattr(own, "quantization_config", None):
             config.quantization_config = own.quantization_config = with_usual_names(stated)
     if index := find_file(model_config, "model.safetensors.index.json"):
-        names = json.loads(index.read_bytes())["weight_map"]
+        names = read_object(index)["weight_map"]
     elif file := find_file(model_config, "model.safetensors"):
         names = safe_open(file, "pt").keys()
     leaves: dict[str, set[str]] = {}
@@ -141,7 +119,7 @@ def on_our_cpu_platform() -> bool:
 
 
 def _check_for_cpu(settings: Mapping[str, Any], flag: str | None) -> None:
-    from sglang_cohere.weights.formats.choice import READERS, method_of, naming_format, reader_for
+    from sglang_cohere.weights.formats.choice import READERS, naming_format, reader_for
 
     if not (reader := reader_for(settings)):
         raise CheckpointError(
@@ -157,7 +135,6 @@ def _check_for_cpu(settings: Mapping[str, Any], flag: str | None) -> None:
 
 
 def _present_to_sglang(config: Any, settings: Mapping[str, Any]) -> None:
-    from sglang_cohere.weights.formats.choice import method_of
     from sglang_cohere.weights.mlx_on_gpu import gpu_settings
 
     if (method := method_of(settings)) == "mlx":
@@ -194,13 +171,3 @@ def _check_for_sglangs_bitsandbytes(hf_config: Any) -> None:
             f"{'a vision' if spec.vision else 'an MoE'} model. Use an AWQ, FP8 or "
             "compressed-tensors one, or serve this one on a CPU."
         )
-
-
-HOOKS = (
-    Hook(
-        "around",
-        "sglang.srt.configs.model_config.ModelConfig._verify_quantization",
-        choose_quantization,
-    ),
-    Hook("step", "handle_load_format", choose_load_format),
-)

@@ -4,13 +4,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.hooks import (
-    ARCHITECTURES,
-    OUR_IMPLEMENTATIONS,
-    Hook,
-    is_ours,
-    require_attached,
-)
+from sglang_cohere.host.architectures import ARCHITECTURES, OUR_IMPLEMENTATIONS, is_ours
+from sglang_cohere.host.attaching import require_attached
 
 
 def choose_model(stock: Callable[[Any], tuple[type, str]], model_config: Any) -> tuple[type, str]:
@@ -40,11 +35,3 @@ def choose_processor(stock: Callable[..., Any], hf_config: Any, model_config: An
     from sglang_cohere.host.http.image_processor import ImageProcessor
 
     return ImageProcessor
-
-
-HOOKS = (
-    Hook("around", "sglang.srt.model_loader.utils.get_model_architecture", choose_model),
-    Hook(
-        "around", "sglang.srt.managers.multimodal_processor.get_mm_processor_cls", choose_processor
-    ),
-)

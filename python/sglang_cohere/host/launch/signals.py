@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.hooks import Hook, is_ours
+from sglang_cohere.host.architectures import is_ours
 
 
 def stop_all_on_sigterm(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -32,6 +32,3 @@ def stop_all_on_sigterm(server_args: Any, previous: Callable[[Any], None]) -> No
         and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     ):
         signal.signal(signal.SIGTERM, stop)
-
-
-HOOKS = (Hook("step", "handle_other_validations", stop_all_on_sigterm),)

@@ -18,8 +18,8 @@ from sglang_cohere.weights.names import EMBEDDING, checkpoint_shapes
 
 logger = logging.getLogger(__name__)
 
-# They cost as much as a prompt of this length.
-_MOST_TOKENS = 320
+# Calibration adds the time of one prompt of this many tokens to the start.
+_MAX_TOKENS = 320
 
 
 def calibrating(
@@ -49,7 +49,7 @@ def calibrating(
         if x is not None:
             x = advance(x)
     if missing:
-        return  # The loader names them.
+        return  # `fill_parameters` names the missing tensors.
     x = advance(receive_from_previous_stage() if x is None else x)
     if stage.is_last:
         head.matrix.balance(body.norm(x))
@@ -58,7 +58,7 @@ def calibrating(
 
 
 def skip_calibration(model: nn.Module) -> None:
-    """For a model that starts with no checkpoint. Later weights are then rounded as they come."""
+    """Gives up calibration in a model that has no checkpoint. Updates are rounded as they come."""
     matrices = [m for m in model.modules() if isinstance(m, QuantisingMatrix) and m.is_waiting]
     if matrices:
         logger.warning(
@@ -84,4 +84,4 @@ def _passage(spec: ModelSpec) -> Tensor:
             "less accurate. Name one with --tokenizer-path."
         )
     ids = tokenizer.encode(text) if tokenizer else list(text.encode())
-    return torch.tensor(ids[: min(_MOST_TOKENS, spec.context_length)]) % spec.vocab_size
+    return torch.tensor(ids[: min(_MAX_TOKENS, spec.context_length)]) % spec.vocab_size

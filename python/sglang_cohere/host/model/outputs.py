@@ -12,7 +12,7 @@ from sglang_cohere.weights.shards import Stage
 
 
 def new_token_counts(batch: Any) -> list[int]:
-    """For each request of a batch on our CPU platform."""
+    """How many tokens each request brings to a batch on our CPU platform."""
     if batch.forward_mode.is_decode():
         return [1] * batch.batch_size
     if batch.forward_mode.is_target_verify():
@@ -25,7 +25,7 @@ def is_prompt(batch: Any) -> bool:
 
 
 def rows_of_tails(batch: Any, tails: list[int]) -> Tensor:
-    """On the batch's device, with no wait for it."""
+    """The rows of each request's last `tails` tokens, found without a device sync."""
     if max(tails) == 1:
         return batch.extend_seq_lens[: len(tails)].cumsum(0) - 1
     ends = itertools.accumulate(batch.extend_seq_lens_cpu)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from sglang_cohere.host.hooks import OUR_IMPLEMENTATIONS, Hook, is_ours
+from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,14 +40,3 @@ def update_directly(
         stock(model, tensors)
     else:
         model.load_rank_weights(tensors)
-
-
-HOOKS = (
-    Hook("around", "sglang.srt.model_loader.loader.get_model_loader", choose_loader),
-    Hook(
-        "around",
-        "sglang.srt.model_executor.model_runner_components.weight_updater"
-        "._model_load_weights_direct",
-        update_directly,
-    ),
-)

@@ -1,5 +1,6 @@
 """The launch's settings that decide how a model is built."""
 
+import enum
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,37 +24,59 @@ from sglang_cohere.weights.formats.reader import Reader
 from sglang_cohere.weights.shards import Shard, Stage
 
 
-@dataclass(frozen=True)
+class BlockForm(enum.Enum):
+    PLAIN = "SGLang's linear layers, which LoRA and its quantisation methods need"
+    TRITON = "two joined products, with our Triton kernels between them"
+    PACKED = "two joined products, on our CPU kernels"
+    PACKED_LORA = "the same, with LoRA's updates around each product"
+
+
+@dataclass(frozen=True, eq=False)
 class Runtime:
     shard: Shard
     stage: Stage
     backends: tuple[str, str]
-    """For prefill and for decode."""
+    """The attention backends for prefill and for decode."""
     window: WindowArguments | None
     packed: Storage | None
     """How the weights are packed for our CPU kernels, if they are."""
     reader: Reader | None = None
-    """For a quantised checkpoint."""
+    """The reader of the checkpoint's format, if it is quantised."""
+    quant_config: Any = None
+    """One of SGLang's quantisation methods, if it and not our kernels does the arithmetic."""
     triton: bool = False
     """Whether our Triton kernels do what lies between the products."""
     lora: bool = False
     plain_modules: frozenset[str] = frozenset()
-    """Those that the checkpoint leaves unquantised, whatever its settings say."""
+    """The modules that the checkpoint leaves unquantised, whatever its settings say."""
     splits_last_layer: bool = False
     """Whether a prompt's last layer stops after attention, and goes on for the tokens read."""
 
+    @property
+    def block_form(self) -> BlockForm:
+        """The fastest form of the block that this launch allows."""
+        if self.packed:
+            return BlockForm.PACKED_LORA if self.lora else BlockForm.PACKED
+        joins_products = self.triton and not self.lora and self.quant_config is None
+        return BlockForm.TRITON if joins_products else BlockForm.PLAIN
+
+    @property
+    def decoder(self) -> Reader | None:
+        """The reader, where we decode the checkpoint: on a CPU, and for MLX, which SGLang lacks."""
+        return self.reader if self.reader and (self.packed or self.reader.name == "MLX") else None
+
     def holds(self, name: str) -> bool:
-        """SGLang's fused experts take every expert's tensors, and keep their own."""
+        """Whether this rank loads the tensor. SGLang's fused experts pick their own from all."""
         is_elsewhere = self.packed and not self.shard.holds_expert(name, self.stage.spec)
         return not is_elsewhere and self.stage.holds(name)
 
     @property
     def exact_dtype(self) -> torch.dtype | None:
-        """For small tables. Our kernels read float32, which holds any checkpoint's values."""
+        """The dtype of norms and rotary tables. Our CPU kernels read those as float32."""
         return torch.float32 if self.packed else None
 
     def can_merge(self, *modules: str) -> bool:
-        """One of SGLang's linear layers holds only matrices that are quantised alike."""
+        """Whether one linear layer can hold these modules, which must be quantised alike."""
         alike = not self.reader or len({self.reader.scheme(module) for module in modules}) == 1
         if self.lora and not alike:
             raise ValueError(
@@ -62,20 +85,19 @@ class Runtime:
             )
         return alike
 
-    def fuses_products(self, quant_config: Any) -> bool:
-        """LoRA and SGLang's quantisation methods need the linear layers that they know."""
-        return self.triton and not self.lora and quant_config is None
-
-    def quant_config_for(self, module: str, quant_config: Any) -> Any:
+    def quant_config_for(self, module: str) -> Any:
         is_left_out = self.reader and self.reader.scheme(module) is None
-        return None if is_left_out or module in self.plain_modules else quant_config
+        return None if is_left_out or module in self.plain_modules else self.quant_config
 
 
-def current_runtime(spec: ModelSpec, hf_config: Any) -> Runtime:
+def current_runtime(spec: ModelSpec, hf_config: Any, quant_config: Any) -> Runtime:
     backends = attention_backends()
     parallel = get_parallel()
     dtype = torch.get_default_dtype()
     reader = reader_of(hf_config)
+    if reader and reader.name == "MLX" and hasattr(quant_config, "set_checkpoint_tensor_names"):
+        # SGLang 1.0 takes a stored `.weight` for an unquantised one, but MLX names its codes so.
+        quant_config.set_checkpoint_tensor_names(None)
     shard = current_shard(spec)
     storage = Storage(
         dtype, quantization_of(hf_config), reader.name if reader else None, is_deterministic()
@@ -89,6 +111,7 @@ def current_runtime(spec: ModelSpec, hf_config: Any) -> Runtime:
         window=current_window(spec),
         packed=storage if is_packed else None,
         reader=reader,
+        quant_config=quant_config,
         triton=not is_packed and uses_triton(spec, shard, dtype, get_device().device),
         lora=lora,
         plain_modules=frozenset(getattr(hf_config, "plain_modules", ())),

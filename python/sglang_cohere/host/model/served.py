@@ -1,21 +1,89 @@
-"""The hooks that wait until a Cohere model is built, so that other models never load them."""
+"""What SGLang asks of a model class beside its forward pass."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 from sglang.srt import platforms
 from sglang.srt.runtime_context import get_device, get_spec
+from torch import Tensor, nn
 
-from sglang_cohere.host import hooks
-from sglang_cohere.host.model.runtime import Runtime
-from sglang_cohere.host.scheduler import embeddings, ngram_chains, speculation
+from sglang_cohere.host.attaching import attach_now
+from sglang_cohere.host.launch.banner import announce
+from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.host.manifest import Need
+from sglang_cohere.host.model.calibration import skip_calibration
+from sglang_cohere.host.model.loading import load_weights
+from sglang_cohere.host.model.runtime import Runtime, current_runtime, current_window
+from sglang_cohere.host.model.weight_reading import read_rows
+from sglang_cohere.weights.rank_tensors import as_checkpoint_tensors
 
 
-def attach_for(runtime: Runtime) -> None:
-    wanted = [*embeddings.HOOKS, *speculation.ROW_HOOKS]
+class ServedModel(nn.Module):
+    """A subclass builds `model` and `lm_head` from `spec` and `runtime`."""
+
+    packed_modules_mapping: ClassVar[dict[str, list[str]]] = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+    bitsandbytes_stacked_params_mapping: ClassVar[dict[str, tuple[str, int]]] = {
+        part: (merged, index)
+        for merged, parts in packed_modules_mapping.items()
+        for index, part in enumerate(parts)
+    }
+    # Despite the name, SGLang's bitsandbytes loader wants the row-parallel layers here.
+    column_parallel_weights_modules = (
+        ".o_proj.",
+        ".down_proj.",
+        ".out_proj.",
+        ".fc2.",
+        ".linear_2.",
+    )
+
+    def __init__(self, config: Any, quant_config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.quant_config = quant_config
+        self.spec = spec_of(config)
+        self.runtime = current_runtime(self.spec, config, quant_config)
+        self.start_layer = self.runtime.stage.layers.start
+        self.end_layer = self.runtime.stage.layers.stop
+        self._has_weights = False
+        attach_now(*_needs_of(self.runtime))
+        announce(type(self), config, self.runtime)
+
+    def get_attention_sliding_window_size(self) -> int | None:
+        return self.sliding_layer_window_size(self.config)
+
+    @staticmethod
+    def sliding_layer_window_size(config: Any) -> int | None:
+        """The model runner's window, which SGLang also asks for before the model is built."""
+        window = current_window(spec_of(config))
+        return window.runner if window else None
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        load_weights(self, self.runtime, weights, is_first=not self._has_weights)
+        self._has_weights = True
+
+    def load_rank_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Takes this rank's shares, under SGLang's names for them or the checkpoint's."""
+        self.load_weights(as_checkpoint_tensors(weights, self.spec, self.runtime.shard))
+
+    def post_load_weights(self) -> None:
+        """SGLang calls this after a loader that fills the parameters itself."""
+        skip_calibration(self)
+        self._has_weights = True
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100, tp_size: int = 1) -> Any:
+        return read_rows(self, self.runtime, name, truncate_size).tolist()
+
+
+def _needs_of(runtime: Runtime) -> list[Need]:
+    """These hooks wait until a Cohere model is built, so that other models never load them."""
+    needs = [Need.MODEL]
     if runtime.lora:
-        from sglang_cohere.host.scheduler import lora
-
-        wanted += lora.HOOKS + (lora.CPU_HOOKS if get_device().device == "cpu" else ())
+        needs += [Need.LORA, Need.CPU_LORA] if get_device().device == "cpu" else [Need.LORA]
     flags = get_spec()
     wants_chains = flags.speculative_algorithm == "NGRAM" and flags.speculative_eagle_topk == 1
     if wants_chains and not platforms.current_platform.get_speculative_worker_cls("NGRAM"):
-        wanted += ngram_chains.HOOKS
-    hooks.attach_now(*wanted)
+        needs.append(Need.NGRAM_CHAINS)
+    return needs

@@ -17,7 +17,7 @@ class SideStream:
     def add(
         self, aside: Callable[[], Tensor], here: Callable[[], Tensor], overlap: bool = True
     ) -> Tensor:
-        """The sum of both. They overlap only in a graph; elsewhere the host sets the pace."""
+        """Adds both results. They overlap only in a CUDA graph, where launching costs nothing."""
         if self._stream is None or not overlap or not get_is_capture_mode():
             return here() + aside()
         device = torch.get_device_module(get_device().device)

@@ -33,7 +33,7 @@ def make_stage_layers(
 
 
 def gather_columns(x: Tensor) -> Tensor:
-    """From all ranks of this stage."""
+    """Joins the columns that the ranks of this stage hold."""
     return tensor_model_parallel_all_gather(x)
 
 

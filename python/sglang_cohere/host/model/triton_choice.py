@@ -16,7 +16,7 @@ SETTING = "SGLANG_COHERE_TRITON"
 
 @functools.cache
 def uses_triton(spec: ModelSpec, shard: Shard, dtype: torch.dtype, device: str) -> bool:
-    """On an NVIDIA or AMD GPU, or in Triton's interpreter, once the kernels have proved right."""
+    """True on a GPU or in Triton's interpreter, if the kernels pass their check there."""
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if os.environ.get(SETTING) == "0" or not (device == "cuda" or is_interpreted):
         return False

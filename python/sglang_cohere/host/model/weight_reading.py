@@ -9,7 +9,7 @@ from sglang_cohere.weights.rank_tensors import join_shares, split_merged
 
 
 def read_rows(model: nn.Module, runtime: Runtime, name: str, count: int) -> Tensor:
-    """The first rows. Every rank must call this."""
+    """The first `count` rows of a checkpoint tensor. Every rank must call this."""
     spec = runtime.stage.spec
     name = EMBEDDING if name == HEAD and spec.tied_head else name
     if name not in checkpoint_shapes(spec) or count < 0:

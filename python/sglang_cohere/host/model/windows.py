@@ -50,10 +50,10 @@ def window_arguments(window: int, prefill: str, decode: str) -> WindowArguments:
 
 
 def keeps_hybrid_pool(backend: str | None) -> bool:
-    """We keep torch_native off it, and SGLang 1.0 keeps aiter off it."""
+    """Whether sliding layers get a pool of their own. We deny torch_native one, and 1.0 aiter."""
     return backend != "torch_native" and (backend != "aiter" or sglang_is_before_1_0())
 
 
 def verifies_trees(backends: tuple[str, str]) -> bool:
-    """Whether a branching draft keeps the window. The others count it by index, or want chains."""
+    """Whether these backends keep the sliding window right for a draft that branches."""
     return set(backends) <= {"fa3", "fa4", "flashinfer"}

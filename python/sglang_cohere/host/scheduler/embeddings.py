@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_cohere.host.hooks import Hook
-
 
 def place_embeddings(_: None, batch: Any) -> None:
     """Turns the given rows into replacements for those that the model would look up.
@@ -30,7 +28,3 @@ def place_embeddings(_: None, batch: Any) -> None:
             given = torch.cat([given, batch.replace_embeds])
             positions = torch.cat([positions, batch.replace_positions])
         batch.replace_embeds, batch.replace_positions = given, positions
-
-
-_BATCH = "sglang.srt.managers.schedule_batch.ScheduleBatch"
-HOOKS = (Hook("after", f"{_BATCH}.prepare_for_extend", place_embeddings),)

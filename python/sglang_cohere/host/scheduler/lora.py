@@ -1,21 +1,15 @@
 """The hooks that make SGLang's LoRA right for a Cohere model. They attach only with LoRA on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
-from sglang.srt.lora.backend.lora_registry import register_lora_backend
 from sglang.srt.lora.dense.plan import DenseLoraKind
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from sglang_cohere.host.cpu.lora import CpuLoraBackend
-from sglang_cohere.host.hooks import Hook
 from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.weights.adapters import AdapterError, complete, read_adapter_config, scaling_of
 
 
@@ -106,40 +100,3 @@ def multiply_quantised_head(stock: Callable[..., Tensor], head: Any, x: Tensor) 
         kind=DenseLoraKind.LM_HEAD,
         pruned_batch_info=head._get_lm_head_batch_info(len(x)),
     )
-
-
-def manage_on_cpu(stock: Callable[..., None], manager: Any, **settings: Any) -> None:
-    """Gives the manager our backend, and adapters in float32 like our activations.
-
-    Why: SGLang's backends are Triton kernels or ask for pinned memory, as its wrappers do.
-    Remove when: a platform can name a LoRA backend, and the wrappers pin only where they can.
-    """
-    register_lora_backend(CpuLoraBackend.name)(lambda: CpuLoraBackend)
-    with WithoutPinning():
-        stock(manager, **settings | {"lora_backend": CpuLoraBackend.name, "dtype": torch.float32})
-
-
-class WithoutPinning(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if function is Tensor.pin_memory:
-            return args[0]
-        return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
-
-
-_LORA = "sglang.srt.lora"
-_UPDATE = "sglang.srt.managers.scheduler.Scheduler._run_lora_update"
-HOOKS = (
-    Hook("after", f"{_LORA}.utils.auto_detect_lora_target_modules", keep_adaptable),
-    Hook("around", f"{_LORA}.lora_config.LoRAConfig.get_lora_config", read_config),
-    Hook("before", f"{_LORA}.lora.LoRAAdapter._normalize_weights", check_adapter),
-    Hook(
-        "before",
-        f"{_LORA}.mem_pool.LoRAMemoryPool.load_lora_weight_to_buffer",
-        clear_vocabulary_slot,
-    ),
-    Hook("around", f"{_LORA}.layers.ParallelLMHeadWithLoRA.forward", multiply_quantised_head),
-    *(() if sglang_is_before_1_0() else (Hook("around", _UPDATE, survive_refusal),)),
-)
-CPU_HOOKS = (Hook("around", f"{_LORA}.lora_manager.LoRAManager.__init__", manage_on_cpu),)

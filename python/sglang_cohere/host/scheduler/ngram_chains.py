@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from sglang_cohere.host.hooks import Hook
-
 
 def keep_deepest_branch(
     drafts: tuple[np.ndarray, np.ndarray], worker: Any, *_: Any
@@ -21,7 +19,3 @@ def keep_deepest_branch(
     on_branch = sees[np.arange(len(sees)), sees.sum(2).argmax(1)].astype(bool)
     order = np.argsort(~on_branch, axis=1, kind="stable")
     return np.take_along_axis(tokens, order, 1).ravel(), np.tril(np.ones_like(sees)).ravel()
-
-
-_WORKER = "sglang.srt.speculative.ngram_worker.NGRAMWorker"
-HOOKS = (Hook("after", f"{_WORKER}._prepare_draft_tokens", keep_deepest_branch),)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sglang_cohere.host.hooks import Hook, is_ours
+from sglang_cohere.host.architectures import is_ours
 
 
 def size_hybrid_pool(stock: Any, kv_setup: Any) -> Any:
@@ -27,12 +27,3 @@ def size_hybrid_pool(stock: Any, kv_setup: Any) -> Any:
     if get_schedule()._swa_full_tokens_ratio_explicitly_set:
         return HybridSWAPoolConfigurator(kv_setup)
     return WindowPoolConfigurator(kv_setup)
-
-
-HOOKS = (
-    Hook(
-        "after",
-        "sglang.srt.model_executor.pool_configurator.create_memory_pool_configurator",
-        size_hybrid_pool,
-    ),
-)

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 # A decode server moves a retracted request to host pools of a fifth the size, where its window
 # must fit.
-_LEAST_DECODE_WINDOWS = 6
+_MIN_DECODE_WINDOWS = 6
 
 
 class WindowPoolConfigurator(HybridSWAPoolConfigurator):
@@ -94,7 +94,7 @@ def _adapt_to_transfers(plan: PoolPlan) -> tuple[PoolPlan, str]:
             return dataclasses.replace(plan, ratio=1, requests=None), reason
         if plan.requests:
             arriving = transfers.disaggregation_decode_extra_slots or 0
-            requests = max(plan.requests + arriving, _LEAST_DECODE_WINDOWS)
+            requests = max(plan.requests + arriving, _MIN_DECODE_WINDOWS)
             # A request also reserves slots for its reply as it arrives.
             needs = dataclasses.replace(
                 plan.needs, reserved_tokens=transfers.num_reserved_decode_tokens

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.hooks import Hook, is_ours
+from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.host.model.windows import CPU_BACKEND, verifies_trees
 from sglang_cohere.host.version import sglang_is_before_1_0
@@ -66,8 +66,3 @@ def leave_room_for_drafts(extra_tokens: int) -> int:
     from sglang.srt.runtime_context import get_spec
 
     return max(extra_tokens, 2 * (get_spec().speculative_num_draft_tokens or 0))
-
-
-HOOKS = (Hook("step", "handle_speculative_decoding", draft_chains),)
-_ROW_ROOM = "sglang.srt.mem_cache.allocation_sizing.get_req_to_token_extra_context_len"
-ROW_HOOKS = (Hook("after", _ROW_ROOM, leave_room_for_drafts),) if sglang_is_before_1_0() else ()

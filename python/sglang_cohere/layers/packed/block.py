@@ -14,7 +14,7 @@ from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from torch import Tensor, nn
 
 from sglang_cohere.cpu import norm as cpu_norm
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.attention import attend_without_cache
 from sglang_cohere.cpu.experts import PackedExperts
 from sglang_cohere.cpu.heads import bind_heads
@@ -27,7 +27,7 @@ from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.layers.attention import AttentionCore
 from sglang_cohere.layers.norm import Norm
 from sglang_cohere.layers.packed.kv_scales import accept_kv_scales
-from sglang_cohere.layers.packed.workspace import Activations, Workspace
+from sglang_cohere.layers.packed.workspace import Activations, shared_workspace
 from sglang_cohere.layers.stream import Stream
 from sglang_cohere.spec import ModelSpec
 
@@ -40,27 +40,21 @@ class _Calls(NamedTuple):
     add_update: Callable[[], None]
 
 
-class JoinedBlock(nn.Module):
+class PackedBlock(nn.Module):
     """Computes what `Block` does, with the residual in float32 and updated in place."""
 
     _skips_unread_tokens = True
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        index: int,
-        runtime: Runtime,
-        workspace: Workspace,
-        prefix: str,
-    ) -> None:
+    def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
+        workspace = shared_workspace(runtime)
         storage = workspace.storage
         self._shard, self._head_dim, self._workspace = runtime.shard, spec.head_dim, workspace
         self._is_last, self._window = index == len(spec.layers) - 1, spec.layers[index].window
         self._library = active_library()
         self._calls: _Calls | None = None
         self.input_layernorm = Norm(spec.norm, spec.hidden_size, dtype=runtime.exact_dtype)
-        self.self_attn = AttentionCore(spec, index, runtime, None, f"{prefix}.self_attn")
+        self.self_attn = AttentionCore(spec, index, runtime, f"{prefix}.self_attn")
         accept_kv_scales(self.self_attn.attn)
 
         self._mlp_width, self._experts = (
@@ -82,9 +76,9 @@ class JoinedBlock(nn.Module):
         self._all_parts = tuple(parts)
         self.joined_in = storage.matrix(spec.hidden_size, parts)
         # Only one rank brings the residual to the all-reduce.
-        finish = Finish.ADD if self._shard.rank == 0 or self._experts else Finish.STORE
+        epilogue = Epilogue.ADD if self._shard.rank == 0 or self._experts else Epilogue.STORE
         inputs = workspace.mlp_start + self._mlp_width if self._mlp_width else parts["q"].outputs
-        self.joined_out = storage.matrix(inputs, {"x": Part(spec.hidden_size, finish)})
+        self.joined_out = storage.matrix(inputs, {"x": Part(spec.hidden_size, epilogue)})
         for matrix in (self.joined_in, self.joined_out):
             matrix.weight.weight_loader = self._load  # type: ignore[attr-defined]
             matrix.weight.weight_reader = self._read  # type: ignore[attr-defined]
@@ -131,7 +125,7 @@ class JoinedBlock(nn.Module):
         return whole.x.index_copy_(0, rows, kept.x)
 
     def _mlp_parts(self) -> dict[str, Part]:
-        return {"mlp": Part(self._mlp_width, Finish.SWIGLU)}
+        return {"mlp": Part(self._mlp_width, Epilogue.SWIGLU)}
 
     def _first_product(self, work: Activations, parts: tuple[str, ...]) -> Callable[[], None]:
         into = {name: getattr(work, name) for name in parts}

@@ -8,7 +8,7 @@ from sglang.srt.layers.linear import RowParallelLinear
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from torch import Tensor, nn
 
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.storage import Storage
 
@@ -16,9 +16,9 @@ from sglang_cohere.cpu.matrices.storage import Storage
 class PackedLinear(LinearMethodBase):
     """Stands in for a quantisation config. Build the layer with no bias: this method adds one."""
 
-    def __init__(self, storage: Storage, rank: int, dtype: torch.dtype, finish: Finish) -> None:
+    def __init__(self, storage: Storage, rank: int, dtype: torch.dtype, epilogue: Epilogue) -> None:
         """`dtype` is that of the results."""
-        self._storage, self._rank, self._dtype, self._finish = storage, rank, dtype, finish
+        self._storage, self._rank, self._dtype, self._epilogue = storage, rank, dtype, epilogue
 
     def get_quant_method(self, layer: Any, prefix: str) -> "PackedLinear":
         return self
@@ -26,7 +26,7 @@ class PackedLinear(LinearMethodBase):
     def create_weights(self, layer: Any, *_: Any, **sizes: Any) -> None:
         inputs, (outputs,) = sizes["input_size_per_partition"], sizes["output_partition_sizes"]
         self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float32), requires_grad=False)
-        matrix = self._storage.matrix(inputs, {"y": Part(outputs, self._finish, self.bias)})
+        matrix = self._storage.matrix(inputs, {"y": Part(outputs, self._epilogue, self.bias)})
         layer.weight, layer.matrix = matrix.weight, matrix
         by_input = isinstance(layer, RowParallelLinear)
         share = inputs if by_input else outputs

@@ -16,21 +16,19 @@ from torch.nn import functional
 
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.host.model.runtime import Runtime
-from sglang_cohere.layers.packed.block import JoinedBlock
-from sglang_cohere.layers.packed.workspace import Activations, Workspace
+from sglang_cohere.layers.packed.block import PackedBlock
+from sglang_cohere.layers.packed.workspace import Activations
 from sglang_cohere.spec import ModelSpec
 
 
-class AdaptedBlock(JoinedBlock):
+class PackedLoraBlock(PackedBlock):
     """SGLang finds linear layers under their usual names, and wraps them. They hold no weights."""
 
     # An adapter's rows are counted over all of a batch's tokens.
     _skips_unread_tokens = False
 
-    def __init__(
-        self, spec: ModelSpec, index: int, runtime: Runtime, workspace: Workspace, prefix: str
-    ) -> None:
-        super().__init__(spec, index, runtime, workspace, prefix)
+    def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
+        super().__init__(spec, index, runtime, prefix)
         hidden, mlp, dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
         empty: dict[str, Any] = {"bias": False, "quant_config": _NoWeights()}
         to_residual = functools.partial(RowParallelLinear, reduce_results=False, **empty)

@@ -1,5 +1,6 @@
 """Activations that all joined blocks share, because fresh pages would cost a few percent."""
 
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.cpu.memory import huge_zeros
+from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.shards import Shard
 
@@ -21,16 +23,16 @@ class Activations(NamedTuple):
     v: Tensor
     joined: Tensor
     attended: Tensor
-    """The left of `joined`."""
+    """Attention's result, in the left columns of `joined`."""
     mlp: Tensor
-    """The right of `joined`."""
+    """SwiGLU's result, in the right columns of `joined`."""
     gate_up: Tensor
     """Used only with LoRA. Otherwise the product applies SwiGLU itself."""
     gate: Tensor
     up: Tensor
 
     def for_mlp(self, width: int) -> "Activations":
-        """An MoE model's layers differ in that width, and the workspace has the largest."""
+        """These views narrowed to one layer's MLP. An MoE model's layers differ in that width."""
         spare, gate_up = self.mlp.shape[1] - width, self.gate_up[:, : 2 * width]
         return self._replace(
             joined=self.joined[:, : self.joined.shape[1] - spare] if width else self.attended,
@@ -45,7 +47,7 @@ class Workspace:
     def __init__(self, spec: ModelSpec, shard: Shard, storage: Storage) -> None:
         queries, keys = len(shard.heads) * spec.head_dim, len(shard.kv_heads) * spec.head_dim
         self.storage, self.mlp_start = storage, storage.aligned(queries)
-        self._most_mlp = len(shard.share(max(map(spec.mlp_width, range(len(spec.layers))))))
+        self._max_mlp_width = len(shard.share(max(map(spec.mlp_width, range(len(spec.layers))))))
         self._widths = [spec.hidden_size, queries, keys, keys]
         # float16 would overflow on large activations.
         self._joined_dtype = torch.bfloat16 if storage.dtype == torch.bfloat16 else torch.float32
@@ -53,7 +55,7 @@ class Workspace:
         self._current = self.views(1)
 
     def holding(self, x: Tensor, positions: Tensor) -> Activations:
-        """The same views for as long as the number of tokens stays, with these values in them."""
+        """Views that hold these values. They stay the same while the number of tokens does."""
         work = self._current
         if x is not work.x:
             if len(x) != len(work.x):
@@ -79,5 +81,18 @@ class Workspace:
         self._x = huge_zeros((tokens, self._widths[0]), torch.float32)
         self._positions = huge_zeros((tokens,), torch.int64)
         self._qkv = huge_zeros((tokens, sum(self._widths[1:])), torch.float32)
-        self._joined = huge_zeros((tokens, self.mlp_start + self._most_mlp), self._joined_dtype)
-        self._gate_up = huge_zeros((tokens, 2 * self._most_mlp), torch.float32)
+        self._joined = huge_zeros(
+            (tokens, self.mlp_start + self._max_mlp_width), self._joined_dtype
+        )
+        self._gate_up = huge_zeros((tokens, 2 * self._max_mlp_width), torch.float32)
+
+
+_workspaces: "weakref.WeakKeyDictionary[Runtime, Workspace]" = weakref.WeakKeyDictionary()
+
+
+def shared_workspace(runtime: Runtime) -> Workspace:
+    """The one workspace of a model's blocks."""
+    if runtime not in _workspaces:
+        assert runtime.packed
+        _workspaces[runtime] = Workspace(runtime.stage.spec, runtime.shard, runtime.packed)
+    return _workspaces[runtime]

@@ -19,14 +19,14 @@ from sglang_cohere.layers.stream import Stream
 from sglang_cohere.spec import ModelSpec
 
 
-class FusedBlock(nn.Module):
+class TritonBlock(nn.Module):
     """Computes what `Block` does. Each linear layer holds this rank's share only."""
 
     def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
         self._shard, self._head_dim = runtime.shard, spec.head_dim
         self.input_layernorm = Norm(spec.norm, spec.hidden_size, triton=True)
-        self.self_attn = core = AttentionCore(spec, index, runtime, None, f"{prefix}.self_attn")
+        self.self_attn = core = AttentionCore(spec, index, runtime, f"{prefix}.self_attn")
         mlp = len(runtime.shard.share(spec.mlp_width(index)))
         self._widths = [core.query_width, core.key_width, core.key_width, 2 * mlp]
         self.joined_in = ReplicatedLinear(spec.hidden_size, sum(self._widths), bias=False)

@@ -20,8 +20,8 @@ class Projector(nn.Module):
         self.layernorm = (
             operations.norm(shuffled, spec.projector_eps) if spec.projector_eps else None
         )
-        self.linear_1 = operations.spread(shuffled, 2 * width, f"{prefix}.linear_1")
-        self.linear_2 = operations.gather(width, text_hidden, f"{prefix}.linear_2")
+        self.linear_1 = operations.column_parallel(shuffled, 2 * width, f"{prefix}.linear_1")
+        self.linear_2 = operations.row_parallel(width, text_hidden, f"{prefix}.linear_2")
 
     def forward(self, patches: Tensor) -> Tensor:
         factor, side = self._spec.downsample, self._spec.grid // self._spec.downsample

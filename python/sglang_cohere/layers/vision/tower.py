@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sglang_cohere.cpu.abi import Finish
+from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix, Weights
 from sglang_cohere.layers.vision.operations import Operations
 from sglang_cohere.spec import VisionSpec
@@ -37,17 +37,19 @@ class EncoderLayer(nn.Module):
         self.layer_norm1, self.layer_norm2 = (operations.norm(hidden, spec.eps) for _ in range(2))
         self.self_attn = nn.ModuleDict(
             {
-                name: operations.spread(hidden, hidden, f"{prefix}.self_attn.{name}")
+                name: operations.column_parallel(hidden, hidden, f"{prefix}.self_attn.{name}")
                 for name in ("q_proj", "k_proj", "v_proj")
             }
         )
-        self.self_attn["out_proj"] = operations.gather(
+        self.self_attn["out_proj"] = operations.row_parallel(
             hidden, hidden, f"{prefix}.self_attn.out_proj"
         )
         self.mlp = nn.ModuleDict(
             {
-                "fc1": operations.spread(hidden, width, f"{prefix}.mlp.fc1", Finish.GELU),
-                "fc2": operations.gather(width, hidden, f"{prefix}.mlp.fc2"),
+                "fc1": operations.column_parallel(
+                    hidden, width, f"{prefix}.mlp.fc1", Epilogue.GELU
+                ),
+                "fc2": operations.row_parallel(width, hidden, f"{prefix}.mlp.fc2"),
             }
         )
 
@@ -56,7 +58,7 @@ class EncoderLayer(nn.Module):
         heads = tuple(self.self_attn[f"{name}_proj"](normed)[0] for name in "qkv")
         attended = operations.attend(heads, spec.hidden_size // spec.heads, spec.grid**2)
         x += self.self_attn["out_proj"](attended)[0]
-        x += self.mlp["fc2"](operations.finish_gelu(self.mlp["fc1"](self.layer_norm2(x))[0]))[0]
+        x += self.mlp["fc2"](operations.gelu(self.mlp["fc1"](self.layer_norm2(x))[0]))[0]
         return x
 
 

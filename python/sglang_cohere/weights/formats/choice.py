@@ -13,8 +13,9 @@ from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.reader import Reader, Stored
 from sglang_cohere.weights.names import EMBEDDING, HEAD, checkpoint_shapes
+from sglang_cohere.weights.quantization import method_of
 
-# By name, so that only the format in use imports its library.
+# The readers are listed by name, so that only the format in use imports its library.
 READERS = {
     "awq": "awq:Awq",
     "bitsandbytes": "bnb:BitsAndBytes",
@@ -25,23 +26,7 @@ READERS = {
     "mlx": "mlx:Mlx",
     "modelopt": "modelopt:ModelOpt",
 }
-_OTHER_NAMES = {
-    "compressed_tensors": "compressed-tensors",
-    "fbgemm_fp8": "fp8",
-    "modelopt_fp4": "modelopt",
-    "modelopt_fp8": "modelopt",
-    "modelopt_mixed": "modelopt",
-}
 _MALFORMED = (AttributeError, KeyError, NotImplementedError, TypeError, ValueError, re.error)
-
-
-def method_of(settings: Mapping[str, Any]) -> str:
-    if "quant_algo" in settings:
-        return "modelopt"
-    # MLX names no method.
-    unnamed = "mlx" if {"bits", "group_size"} <= settings.keys() else "an unnamed method"
-    method = str(settings.get("quant_method", unnamed)).lower()
-    return _OTHER_NAMES.get(method, method)
 
 
 def reader_for(settings: Mapping[str, Any]) -> Reader | None:
@@ -51,7 +36,7 @@ def reader_for(settings: Mapping[str, Any]) -> Reader | None:
 
 @contextlib.contextmanager
 def naming_format(reader: Reader) -> Iterator[None]:
-    """A reader's errors say what is wrong. This says with what."""
+    """Adds the format's name to a reader's errors."""
     try:
         yield
     except CheckpointError as error:
@@ -72,7 +57,6 @@ def read_matrices(
     tensors, shapes = dict(stream), checkpoint_shapes(spec)
     shapes.setdefault(HEAD, shapes[EMBEDDING])
     present = {re.sub(r"\.weight\..*|\.\w+$", "", name) for name in tensors}
-    _check_some_are_quantised(reader, tensors, shapes)
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
         stored = Stored(tensors, module, shape) if len(shape) == 2 and "norm" not in name else None
@@ -87,15 +71,17 @@ def read_matrices(
     yield from tensors.items()
 
 
-def _check_some_are_quantised(
-    reader: Reader, tensors: dict[str, Tensor], shapes: Mapping[str, tuple[int, ...]]
-) -> None:
-    """Exporters leave single matrices in 16 bits without saying so, but never all."""
+def checked_as_quantised(
+    reader: Reader, spec: ModelSpec, stream: Iterable[tuple[str, Tensor]]
+) -> Iterable[tuple[str, Tensor]]:
+    """Exporters leave single matrices in 16 bits without saying so, but never all of them."""
+    tensors = dict(stream)
     modules = [
         Stored(tensors, name.removesuffix(".weight"), shape)
-        for name, shape in shapes.items()
+        for name, shape in checkpoint_shapes(spec).items()
         if name.endswith("_proj.weight")
     ]
     with naming_format(reader):
         if all(map(reader.is_plain, modules)) and any(reader.scheme(m.module) for m in modules):
             raise CheckpointError("its config says that it is quantised, but no matrix is.")
+    return tensors.items()

@@ -50,7 +50,8 @@ class Gptq(Reader):
         zeros = stored.take("qzeros", word, (groups, math.ceil(outputs / per_word)))
         scales = stored.take("scales", FLOATS, (groups, outputs))
         if self._format == "gptq":
-            # The first convention stores one less. Adding to whole words also undoes a borrow.
+            # GPTQ's first format stores each zero point less one. Adding to whole words undoes a
+            # borrow.
             zeros = zeros + _ONES[bits]
         return stored.matrix_with_zero_points(
             f"GPTQ {bits}-bit",

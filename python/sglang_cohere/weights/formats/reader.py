@@ -105,7 +105,7 @@ def cut(factor: Factor, rows: slice) -> Factor:
 
 
 class Reader(abc.ABC):
-    """Its constructor accepts any variant, since a GPU may run what our CPU kernels do not."""
+    """Reads one format. It is built for any variant, since a GPU may run more than a CPU does."""
 
     name: ClassVar[str]
     flags: ClassVar[tuple[str, ...]]
@@ -142,7 +142,7 @@ def group_size(value: Any, inputs: int) -> int:
 
 
 def is_projection(module: str) -> bool:
-    """Not an embedding, the head or a router, which most formats leave out unless they say so."""
+    """False for an embedding, the head or a router, which most formats leave unquantised."""
     return module.endswith(("_proj", ".fc1", ".fc2", ".linear_1", ".linear_2"))
 
 

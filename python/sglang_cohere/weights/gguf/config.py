@@ -111,7 +111,8 @@ def _storage_config(header: Header) -> dict[str, Any]:
         name.removesuffix(".weight"): tensor.kind
         for name, tensor in checkpoint_tensors(header).items()
         if name.endswith(".weight") and "norm" not in name
-        if not (name.endswith("mlp.gate.weight") and tensor.kind == "F32")  # As routers always are.
+        # llama.cpp keeps routers in F32.
+        if not (name.endswith("mlp.gate.weight") and tensor.kind == "F32")
     }
     quantised = {module: kind for module, kind in matrices.items() if kind not in FLOAT_TYPES}
     if len(kinds := set(matrices.values())) == 1 and not quantised:

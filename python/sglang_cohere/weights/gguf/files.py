@@ -13,7 +13,7 @@ _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 # Writers put the architecture first.
 _ARCHITECTURE = re.compile(rb"general\.architecture\x08\0\0\0(.{8})", re.DOTALL)
 _START_BYTES = 2**16
-# Four times the largest vocabulary.
+# No real array is this long, which is four times the largest vocabulary.
 _LONGEST_ARRAY = 2**20
 
 

@@ -16,12 +16,13 @@ from sglang_cohere.weights.gguf.config import FLOAT_TYPES, config_of
 from sglang_cohere.weights.gguf.files import StoredTensor, parts_of, read_header
 from sglang_cohere.weights.gguf.names import checkpoint_tensors
 from sglang_cohere.weights.gguf.tokenizer import write_tokenizer
+from sglang_cohere.weights.text_files import read_object
 
 _INDEX = "gguf_tensors.json"
 
 
 def ensure_folder(path: Path, with_tokenizer: bool = True) -> Path:
-    """It is kept, because a header with 256,000 tokens is slow to read."""
+    """The folder that stands for the file. It is cached, since a header is slow to read."""
     parts = parts_of(path)
     if absent := [part for part in parts if not part.is_file()]:
         raise CheckpointError(f"A part of this split GGUF file is missing: {absent[0]}")
@@ -55,7 +56,7 @@ def stored_bytes(folder: Path) -> int:
 
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Mapped, under the names that SGLang's GGUF method expects."""
+    """Maps the file's tensors, under the names that SGLang's GGUF method expects."""
     import gguf
     import numpy as np
 
@@ -77,5 +78,5 @@ def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def _index(folder: Path) -> dict[str, StoredTensor]:
-    entries = json.loads((folder / _INDEX).read_text())
+    entries = read_object(folder / _INDEX)
     return {name: StoredTensor(*entry) for name, entry in entries.items()}

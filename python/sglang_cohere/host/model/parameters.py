@@ -1,4 +1,4 @@
-"""Streams a checkpoint into a model, and checks that the two match."""
+"""Puts a checkpoint's weights into a model's parameters, and checks that the two match."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,16 +15,16 @@ from sglang_cohere.weights.names import EMBEDDING, HEAD, checkpoint_shapes, sour
 
 # Quantisation methods also create parameters that a checkpoint may leave out.
 _REQUIRED_LEAVES = {"weight", "qweight", "qzeros", "scales", "weight_packed"}
-# These may be left out only where SGLang quantises while loading.
+# Scales may be left out only where SGLang quantises while loading.
 _SCALE_LEAVES = {"weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"}
-# They describe how activations were rounded, and no layer that lacks them rounds in that way.
+# These scales are for rounding activations. A layer that has no place for them does not round.
 _ACTIVATION_LEAVES = {"input_scale", "input_global_scale", "q_scale", "prob_scale"}
 _ZERO_LEAVES = ("bias", "zero_point")
 _PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _NAMES_SHOWN = 8
 
 
-def load_checkpoint(
+def fill_parameters(
     model: nn.Module,
     spec: ModelSpec,
     tensors: Iterable[tuple[str, Weights]],

@@ -1,0 +1,208 @@
+"""Every patch that we apply to SGLang, and every private method of its that we override.
+
+Each function's docstring says why it exists and when it can go. `attaching.py` applies the rows,
+and `test/host/test_manifest.py` checks each of them against the installed SGLang.
+"""
+
+import enum
+import pkgutil
+from typing import Any, Literal, NamedTuple
+
+from sglang_cohere.host.version import sglang_matches
+
+SUPPORTED_VERSIONS = ">=0.5.23,<1.1"
+
+
+class Need(enum.Enum):
+    """The launches that need a hook."""
+
+    EVERY_PROCESS = "any process that imports SGLang"
+    EVERY_LAUNCH = "any launch; the hook leaves other models alone"
+    MODEL = "a scheduler that builds a Cohere model"
+    CHAT = "an HTTP server that has our chat"
+    LORA = "a Cohere model with LoRA"
+    NGRAM_CHAINS = "a Cohere model whose NGRAM drafts must not branch, on a GPU"
+    SHARDED_STATE = "a Cohere model that loads a sharded state"
+    CPU = "any model on our CPU platform"
+    CPU_SCHEDULER = "a scheduler on our CPU platform"
+    CPU_LORA = "a Cohere model with LoRA on a CPU"
+
+
+class Hook(NamedTuple):
+    kind: Literal["step", "before", "after", "around", "replace", "override"]
+    """A step wraps a stage of SGLang's argument pipeline, which is a public extension point."""
+    target: str
+    """A step's name, or a path in `sglang.srt` with the parameters that we rely on."""
+    function: str
+    """Ours, as a path in `host`. It is imported only by a launch that needs it."""
+    versions: str = ""
+
+    @property
+    def path(self) -> str:
+        return self.target if self.kind == "step" else f"sglang.srt.{self.target.split('(')[0]}"
+
+    def load(self) -> Any:
+        return pkgutil.resolve_name(f"{__package__}.{self.function}")
+
+
+def hooks_for(*needs: Need) -> list[Hook]:
+    """Those that apply to the installed SGLang."""
+    return [hook for need in needs for hook in MANIFEST[need] if sglang_matches(hook.versions)]
+
+
+_CHAT = "entrypoints.openai.serving_chat.OpenAIServingChat"
+_CONFIG = "configs.model_config.ModelConfig"
+_KV_SETUP = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
+_LOADER = "model_loader.loader.DefaultModelLoader"
+_MANAGER = "managers.tokenizer_manager.TokenizerManager"
+_RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses"
+_TOKENIZER = "hf_transformers.tokenizer._fix_v5_tokenizer_components"
+
+# fmt: off
+_ROOM_FOR_DRAFTS = Hook(
+    "after", "mem_cache.allocation_sizing.get_req_to_token_extra_context_len()",
+    "scheduler.speculation:leave_room_for_drafts", "<1")
+
+MANIFEST: dict[Need, tuple[Hook, ...]] = {
+    Need.EVERY_PROCESS: (
+        Hook("step", "handle_hardware_runtime_validation", "launch.entrances:load_plugin"),
+    ),
+    Need.EVERY_LAUNCH: (
+        Hook("step", "handle_model_source_paths", "launch.checkpoint_files:prepare_files"),
+        Hook("step", "handle_speculative_decoding", "scheduler.speculation:draft_chains"),
+        Hook("step", "handle_load_format", "launch.quantization:choose_load_format"),
+        Hook("step", "handle_other_validations", "launch.arguments:check_arguments"),
+        Hook("step", "handle_other_validations", "launch.signals:stop_all_on_sigterm"),
+        Hook("around", f"{_CONFIG}._derive_context_length(self, context_length)",
+             "launch.config:settle_config"),
+        Hook("around", f"{_CONFIG}._verify_quantization(self)",
+             "launch.quantization:choose_quantization"),
+        Hook("around", "model_loader.utils.get_model_architecture(model_config)",
+             "launch.registry:choose_model"),
+        Hook("around", "managers.multimodal_processor.get_mm_processor_cls(hf_config)",
+             "launch.registry:choose_processor"),
+        Hook("around", f"{_LOADER}._get_weights_iterator(self, source)",
+             "launch.checkpoint_files:read_weights"),
+        Hook("around", "model_loader.loader.get_model_loader(load_config, model_config)",
+             "model.rank_weights:choose_loader"),
+        Hook("around", "model_executor.model_runner_components.weight_updater"
+             "._model_load_weights_direct(model, named_tensors)",
+             "model.rank_weights:update_directly"),
+        Hook("after", "model_executor.pool_configurator.create_memory_pool_configurator(kvc)",
+             "scheduler.pool:size_hybrid_pool"),
+        Hook("after", f"utils.{_TOKENIZER}(tokenizer, model_name_or_path, revision)",
+             "http.tokenizer:restore_text_splitting", "<1"),
+        Hook("after", f"{_TOKENIZER}(tokenizer, model_name_or_path, revision)",
+             "http.tokenizer:restore_text_splitting", ">=1"),
+        Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
+             "http.request_checks:limit_bodies"),
+        Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
+             "chat.install:install_chat"),
+        Hook("before", f"{_MANAGER}.generate_request(self, obj)",
+             "http.request_checks:check_batch"),
+        Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
+             "http.request_checks:check_request"),
+        Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
+             "http.tokenizer:drop_second_bos"),
+    ),
+    Need.MODEL: (
+        Hook("after", "managers.schedule_batch.ScheduleBatch.prepare_for_extend(self)",
+             "scheduler.embeddings:place_embeddings"),
+        _ROOM_FOR_DRAFTS,
+    ),
+    Need.CHAT: (
+        Hook("replace", _CHAT, "chat.completions:CohereChat"),
+        Hook("override", f"{_CHAT}._process_messages(self, request, is_multimodal)",
+             "chat.completions:CohereChat._process_messages"),
+        Hook("override", f"{_CHAT}._engine_prompt(self, processed_messages, is_multimodal)",
+             "chat.completions:CohereChat._engine_prompt"),
+        Hook("override", f"{_CHAT}._convert_to_internal_request(self, request, raw_request)",
+             "chat.completions:CohereChat._convert_to_internal_request"),
+        Hook("override", f"{_CHAT}._build_chat_response(self, request, ret)",
+             "chat.completions:CohereChat._build_chat_response"),
+        Hook("override", f"{_CHAT}._generate_stream_content(self, *, content, index, request, "
+             "created, parser_dict, has_tool_calls, choice_logprobs, continuous_usage_stats)",
+             "chat.completions:CohereChat._generate_stream_content"),
+        Hook("replace", _RESPONSES, "chat.responses:CohereResponses"),
+        Hook("override", f"{_RESPONSES}._process_messages(self, request, is_multimodal)",
+             "chat.responses:CohereResponses._process_messages"),
+        Hook("override", f"{_RESPONSES}._engine_prompt(self, processed_messages, is_multimodal)",
+             "chat.responses:CohereResponses._engine_prompt"),
+        Hook("override", f"{_RESPONSES}._make_request(self, request)",
+             "chat.responses:CohereResponses._make_request"),
+        Hook("override", f"{_RESPONSES}._uses_required_tool_json(self)",
+             "chat.responses:CohereResponses._uses_required_tool_json"),
+        Hook("override", f"{_RESPONSES}._make_response_output_items(self, request, final_output, "
+             "tokenizer, output_logprobs)",
+             "chat.responses:CohereResponses._make_response_output_items"),
+        Hook("override", f"{_RESPONSES}._encoding_output(self)",
+             "chat.responses:CohereResponses._encoding_output"),
+    ),
+    Need.LORA: (
+        Hook("after", "lora.utils.auto_detect_lora_target_modules(model)",
+             "scheduler.lora:keep_adaptable"),
+        Hook("around", "lora.lora_config.LoRAConfig.get_lora_config(self)",
+             "scheduler.lora:read_config"),
+        Hook("before", "lora.lora.LoRAAdapter._normalize_weights(self)",
+             "scheduler.lora:check_adapter"),
+        Hook("before", "lora.mem_pool.LoRAMemoryPool.load_lora_weight_to_buffer"
+             "(self, uid, buffer_id)", "scheduler.lora:clear_vocabulary_slot"),
+        Hook("around", "lora.layers.ParallelLMHeadWithLoRA.forward(self, hidden_states)",
+             "scheduler.lora:multiply_quantised_head"),
+        Hook("around", "managers.scheduler.Scheduler._run_lora_update(self)",
+             "scheduler.lora:survive_refusal", ">=1"),
+    ),
+    Need.NGRAM_CHAINS: (
+        Hook("after", "speculative.ngram_worker.NGRAMWorker._prepare_draft_tokens(self)",
+             "scheduler.ngram_chains:keep_deepest_branch"),
+    ),
+    Need.SHARDED_STATE: (
+        Hook("override", f"{_LOADER}._get_weights_iterator(self, source)",
+             "model.sharded_loader:RankFileLoader._get_weights_iterator"),
+    ),
+    Need.CPU: (
+        Hook("step", "handle_missing_default_values", "cpu.defaults:default_device"),
+        Hook("step", "handle_missing_default_values", "cpu.refusals:refuse_gpu_flags"),
+        Hook("step", "handle_cpu_backends", "cpu.defaults:default_backends"),
+        Hook("replace", "utils.numa_utils.init_threads_binding(*, numa_index, world_size)",
+             "cpu.defaults:share_cores"),
+        Hook("replace", "distributed.bootstrap._init_cpu_threads_env()",
+             "cpu.defaults:skip_stock_thread_setup"),
+        Hook("replace", "configs.update_config.adjust_config_with_unaligned_cpu_tp(model_config)",
+             "cpu.defaults:keep_true_sizes"),
+        Hook("after", "utils.get_free_cpu_memory()", "cpu.defaults:count_page_cache_as_free"),
+        Hook("after", "utils.get_available_gpu_memory()", "cpu.defaults:share_memory"),
+        Hook("before", f"{_KV_SETUP}.config_from_budget(self, budget_bytes, *, cap_tokens)",
+             "cpu.defaults:limit_default_pool"),
+        Hook("after", f"{_KV_SETUP}.resolve_max_num_reqs(self)",
+             "cpu.defaults:limit_default_requests"),
+        Hook("before", "server_args.ServerArgs.check_server_args(self)",
+             "cpu.refusals:check_launch"),
+        Hook("before", f"{_MANAGER}.start_profile(self, req)", "cpu.refusals:check_profile", "<1"),
+        Hook("before", f"{_MANAGER}.release_memory_occupation(self)",
+             "cpu.refusals:refuse_release"),
+        Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
+             "req_to_token, start_offset, end_offset, out_cache_loc)",
+             "cpu.speculation:record_draft_slots"),
+        Hook("replace", "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup(self)",
+             "cpu.speculation:skip_slot_mover"),
+        _ROOM_FOR_DRAFTS,
+        Hook("after", "model_executor.forward_batch_info.ForwardBatch.init_new(cls, batch)",
+             "cpu.seeds:note_seeds"),
+        Hook("replace", "model_executor.model_runner.ModelRunner"
+             ".maybe_enable_batch_invariant_mode(self)", "cpu.seeds:keep_pytorchs_operations"),
+        Hook("before", f"{_MANAGER}._send_one_request(self, tokenized_obj)",
+             "cpu.seeds:vary_seed", "<1"),
+    ),
+    Need.CPU_SCHEDULER: (
+        Hook("override", "layers.sampler.Sampler._sample_from_probs(self, probs, sampling_info, "
+             "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),
+        Hook("override", "layers.sampler.Sampler._sample_from_logprobs(self, logprobs, "
+             "sampling_info, positions)", "cpu.sampler:CpuSampler._sample_from_logprobs"),
+    ),
+    Need.CPU_LORA: (
+        Hook("around", "lora.lora_manager.LoRAManager.__init__(self, *, dtype, lora_backend)",
+             "cpu.lora:manage_on_cpu"),
+    ),
+}
+# fmt: on

@@ -1,0 +1,60 @@
+"""Says how a checkpoint is quantised. The server, `plan` and `verify` all ask here."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sglang_cohere.weights.config_file import checkpoint_file
+from sglang_cohere.weights.text_files import read_object
+
+# MLX writes its settings twice, and only `quantization` is sure to list single modules.
+_CONFIG_KEYS = ("quantization", "quantization_config", "compression_config")
+# Older exporters keep the settings beside config.json, and name no method there.
+_SETTINGS_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+_OTHER_NAMES = {
+    "compressed_tensors": "compressed-tensors",
+    "fbgemm_fp8": "fp8",
+    "modelopt_fp4": "modelopt",
+    "modelopt_fp8": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
+
+
+def stored_quantization(
+    config: Mapping[str, Any], model: str, revision: str | None = None
+) -> dict[str, Any] | None:
+    """The exporter's settings, or None. `model` is what `read_config` takes, and gave `config`."""
+    text_config = config.get("text_config") or {}
+    for key in _CONFIG_KEYS:
+        if isinstance(settings := config.get(key) or text_config.get(key), Mapping) and settings:
+            return _unwrapped(settings)
+    if Path(model).suffix == ".json":
+        model = str(Path(model).parent)
+    for name, method in _SETTINGS_FILES.items():
+        if file := checkpoint_file(model, name, revision):
+            return {"quant_method": method, **_unwrapped(read_object(file))}
+    return None
+
+
+def method_of(settings: Mapping[str, Any]) -> str:
+    if "quant_algo" in settings:
+        return "modelopt"
+    # MLX names no method.
+    unnamed = "mlx" if {"bits", "group_size"} <= settings.keys() else "an unnamed method"
+    method = str(settings.get("quant_method", unnamed)).lower()
+    return _OTHER_NAMES.get(method, method)
+
+
+def fewest_bits(settings: Mapping[str, Any]) -> int:
+    """A lower bound on the bits of a weight's code."""
+    return 8 if settings.get("bits") == 8 or method_of(settings) == "fp8" else 2
+
+
+def _unwrapped(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """ModelOpt nests its settings one level deeper."""
+    inner = settings.get("quantization")
+    return dict(inner if isinstance(inner, Mapping) and inner else settings)
