@@ -39,7 +39,8 @@ def main() -> int:
 
     items = sample(load_items(ensure_data(args.data_dir), subjects=args.nsub), args.limit)
     twin = ensure_twin()
-    tokenizer, source = saved_tokenizer(twin), twin if args.window else DEFAULT_SOURCE
+    tokenizer = saved_tokenizer(twin)
+    source = twin if args.window else DEFAULT_SOURCE
     overrides = {"sliding_window": args.window} if args.window else {}
 
     def ours(dtype: str) -> Tensor:

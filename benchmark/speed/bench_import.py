@@ -16,7 +16,8 @@ import sglang_cohere.plugin
 sglang_cohere.plugin.register()
 print(middle - started, time.perf_counter() - middle)
 """
-ROUNDS, MAX_SECONDS = 5, 0.05
+ROUNDS = 5
+MAX_SECONDS = 0.05
 
 
 def main() -> int:

@@ -48,7 +48,8 @@ def main() -> int:
     args, flags = parser.parse_known_args()
     flags = ["--max-total-tokens", "9000", *flags]
 
-    twin, missed = ensure_twin(args.source), False
+    twin = ensure_twin(args.source)
+    missed = False
     with contextlib.ExitStack() as stack:
         plain = stack.enter_context(serve(twin, *flags))
         drafting = stack.enter_context(serve(twin, *flags, "--speculative-algorithm", "NGRAM"))
@@ -56,7 +57,8 @@ def main() -> int:
         for task, (prompt, target) in TASKS.items():
             rounds = [(decode(plain, prompt), decode(drafting, prompt)) for _ in range(args.rounds)]
             ratios = [fast / slow for (slow, _), (fast, _) in rounds]
-            speed, ratio = statistics.median(r[0][0] for r in rounds), statistics.median(ratios)
+            speed = statistics.median(r[0][0] for r in rounds)
+            ratio = statistics.median(ratios)
             (_, expected), (_, reply) = rounds[0]
             print(
                 f"{task}: {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times plain "

@@ -20,7 +20,8 @@ MAX_GROWTH = 15
 
 def seconds(name: str, tokens: int) -> float:
     opening, cycle = REPLIES[name]
-    parser, started = ReplyParser(ReplyFormat(has_labels=name == "Command R")), time.perf_counter()
+    parser = ReplyParser(ReplyFormat(has_labels=name == "Command R"))
+    started = time.perf_counter()
     for piece in [opening, *cycle * (tokens // len(cycle))]:
         parser.feed(piece)
     parser.finish()

@@ -10,7 +10,9 @@ from sglang.srt.layers.sampler import top_k_top_p_min_p_sampling_from_probs_torc
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.sampling import draw_tokens
 
-VOCABULARY, TOP_P, ROUNDS = 256_000, 0.9, 9
+VOCABULARY = 256_000
+TOP_P = 0.9
+ROUNDS = 9
 
 
 def compare(rows: int) -> str:

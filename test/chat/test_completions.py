@@ -45,7 +45,8 @@ def ask(chatting, script, stream=False, messages=QUESTION, extra=None, **fields)
         ]
     joined = [{"role": "assistant", "content": ""} for _ in range(fields.get("n", 1))]
     for choice in (choice for chunk in reply for choice in chunk.choices):
-        message, delta = joined[choice.index], choice.delta.model_dump(exclude_none=True)
+        message = joined[choice.index]
+        delta = choice.delta.model_dump(exclude_none=True)
         for key in delta.keys() & {"content", "reasoning_content", "citations"}:
             message[key] = message[key] + delta[key] if key in message else delta[key]
         for call in delta.get("tool_calls", ()):

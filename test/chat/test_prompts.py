@@ -101,7 +101,8 @@ def test_operator_may_trust_control_tokens(maker, monkeypatch):
 
 @pytest.mark.parametrize("documents", [[], ["A text."]], ids=["alone", "after documents"])
 def test_plan_returns_and_each_result_is_tied_to_its_call(prompt, documents):
-    text, first = prompt(HISTORY, list(map(document_of, documents)), OWN_TOOLS), len(documents)
+    text = prompt(HISTORY, list(map(document_of, documents)), OWN_TOOLS)
+    first = len(documents)
     assert f"{START_THINKING}I will ask.<|END_THINKING|>" in text
     assert re.findall(r'"tool_call_id": "(\d)", "tool_name": "weather"', text) == [
         str(first),

@@ -22,7 +22,8 @@ def ask(chatting, script, stream=False, messages=QUESTION, **fields):
         reply = chatting.cohere.chat(**fields)
         assert reply.usage.tokens.input_tokens > reply.usage.tokens.output_tokens > 0
         return reply.message.model_dump(exclude_none=True), reply.finish_reason
-    events, message = list(chatting.cohere.chat_stream(**fields)), {}
+    events = list(chatting.cohere.chat_stream(**fields))
+    message = {}
     kinds = " ".join(event.type for event in events)
     parts = r"( content-start( content-delta| citation-start citation-end)+ content-end)*"
     calls = r"( tool-call-start( tool-call-delta)+ tool-call-end)*"
@@ -167,10 +168,8 @@ def test_requests_count_in_the_metrics(chatting):
 
 
 def test_generation_stops_when_the_client_leaves(chatting):
-    before, body = (
-        metric(chatting, "num_aborted_requests_total"),
-        {"messages": QUESTION, "stream": True},
-    )
+    before = metric(chatting, "num_aborted_requests_total")
+    body = {"messages": QUESTION, "stream": True}
     with chatting.post("/v2/chat", body | chatting.says(" on" * 7000), stream=True) as reply:
         next(reply.iter_lines())
     for _ in range(100):

@@ -109,3 +109,42 @@ def test_failed_download_says_how_to_supply_the_data(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     with pytest.raises(DataError, match=r"data\.tar from .*cais/mmlu.*--data_dir"):
         download.ensure_data(tmp_path / "mmlu")
+
+
+FRENCH = [
+    Question(
+        "Quelle est la capitale de la Côte d\u2019Ivoire ?",
+        ("Abidjan", "Bouaké", "Man", "Daloa"),
+        "A",
+    ),
+    Question("Où se trouve le château ?", ("à Paris", "près de Lyon", "en été", "déjà"), "B"),
+]
+RUSSIAN = [
+    Question("Какая река самая длинная в Европе?", ("Волга", "Дунай", "Урал", "Днепр"), "A"),
+    Question("Сколько будет два плюс два?", ("три", "четыре", "пять", "шесть"), "B"),
+]
+
+
+@pytest.mark.parametrize(
+    ("questions", "encoding"),
+    [(FRENCH, "cp1252"), (FRENCH, "mac_roman"), (RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r")],
+)
+def test_file_in_a_code_page_keeps_its_letters_and_warns(read, caplog, questions, encoding):
+    assert read(saved(questions).encode("utf-8")) == questions
+    assert not caplog.text
+    assert read(saved(questions).encode(encoding)) == questions
+    assert "subject_test.csv is not Unicode" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_real_questions_read_the_same_as_excel_saves_them(read, reference_data, encoding):
+    files = sorted((reference_data / "mmlu").glob("*/*.csv"))
+    assert len(files) == 114
+    for file in files:
+        data = file.read_text("utf-8-sig").encode(encoding, errors="replace")
+        assert read(data) == read(data.decode(encoding).encode()), file.name
+
+
+def test_file_that_is_not_text_is_named_with_the_advice(read):
+    with pytest.raises(DataError, match=r"subject_test\.csv .*Save it as UTF-8"):
+        read(b"PK\x03\x04\x14\x00\x06\x00" + bytes(range(256)))

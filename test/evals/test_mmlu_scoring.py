@@ -26,7 +26,8 @@ def real_items(reference_data):
 
 
 def test_prompt_is_sglangs():
-    example, test = Question("One?", tuple("1234"), "B"), Question("Two?", tuple("5678"), "D")
+    example = Question("One?", tuple("1234"), "B")
+    test = Question("Two?", tuple("5678"), "D")
     assert make_items("us_foreign_policy", [example], [test])[0].prompt == (
         "The following are multiple choice questions (with answers) about us foreign policy.\n\n"
         "One?\nA. 1\nB. 2\nC. 3\nD. 4\nAnswer: B\n\nTwo?\nA. 5\nB. 6\nC. 7\nD. 8\nAnswer:"

@@ -10,7 +10,8 @@ from sglang_cohere.evals.loads import CELLS
 from sglang_cohere.evals.random_model import R7B_EIGHTH
 from sglang_cohere.spec import parse_spec
 
-SPEC, LIMITS = parse_spec(R7B_EIGHTH), Limits(51e9, flops=371e9, integer_operations=642e9)
+SPEC = parse_spec(R7B_EIGHTH)
+LIMITS = Limits(51e9, flops=371e9, integer_operations=642e9)
 
 
 def result(width, ours, peer, **fields):

@@ -83,7 +83,8 @@ def test_any_part_of_a_split_file_stands_for_all(source, tmp_path):
 def test_config_comes_from_the_file(tmp_path, config, kind):
     file = write_gguf(write_model(tmp_path / "source", config), tmp_path / "m.gguf", [kind])
     found = json.loads((ensure_folder(file) / "config.json").read_text())
-    spec, expected = parse_spec(found), parse_spec(config)
+    spec = parse_spec(found)
+    expected = parse_spec(config)
     assert spec.norm.eps == pytest.approx(expected.norm.eps)
     assert dataclasses.replace(spec, norm=expected.norm) == expected
     assert found["architectures"] == config["architectures"]
@@ -93,7 +94,8 @@ def test_config_comes_from_the_file(tmp_path, config, kind):
 
 def test_real_tokenizer_and_named_templates_come_from_the_file(reference_data, tmp_path):
     saved = gzip.decompress((reference_data / "tokenizer" / "tokenizer.json.gz").read_bytes())
-    original, source = Tokenizer.from_str(saved.decode()), write_model(tmp_path / "source", BLOCKY)
+    original = Tokenizer.from_str(saved.decode())
+    source = write_model(tmp_path / "source", BLOCKY)
     special = {"bos_token": "<BOS_TOKEN>", "eos_token": "<EOS_TOKEN>"}
     PreTrainedTokenizerFast(tokenizer_object=original, **special).save_pretrained(source)
     templates = {"default": "{{ bos_token }}A", "tool_use": "B", "rag": "C"}
@@ -102,7 +104,8 @@ def test_real_tokenizer_and_named_templates_come_from_the_file(reference_data, t
         writer.add_chat_template([{"name": n, "template": t} for n, t in templates.items()])
 
     folder = ensure_folder(write_gguf(source, tmp_path / "m.gguf", change=add_templates))
-    tokenizer, ids = AutoTokenizer.from_pretrained(folder), original.encode(TEXT).ids
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = original.encode(TEXT).ids
     assert tokenizer.encode(TEXT) == ids
     assert tokenizer.decode(ids, skip_special_tokens=True) == original.decode(ids)
     assert (tokenizer.eos_token_id, tokenizer.chat_template) == (6, templates)

@@ -34,7 +34,8 @@ def test_weights_are_those_that_the_tool_reads_back(exported, recipe):
     matrices = quantised_matrices(read_checkpoint(exported / recipe))
     assert DOWN + ".weight" in matrices
     for name, matrix in matrices.items():
-        expected, size = values[name], values[name].abs().max()
+        expected = values[name]
+        size = values[name].abs().max()
         assert (matrix.dequantise() - expected).abs().max() < 1e-6 * size, name
         # Only NF4's table is not one of whole numbers, and it is held to 14 bits.
         allowed = 2**-14 * 1.01 if recipe == "bnb-nf4" else 1e-6
@@ -65,7 +66,8 @@ def test_mlx_embedding_stays_quantised(exported):
 
 
 def test_gptq_zero_point_conventions_differ_by_one_step(exported):
-    folder, name = exported / "gptq-4-act-order", DOWN + ".weight"
+    folder = exported / "gptq-4-act-order"
+    name = DOWN + ".weight"
     first, second = (
         read_checkpoint(folder, checkpoint_format=f)[name] for f in ("gptq", "gptq_v2")
     )

@@ -150,7 +150,8 @@ def test_width_that_is_not_a_whole_number_is_refused(exported, recipe):
 
 
 def test_empty_gguf_tensor_is_refused(gguf_file, scratch_file):
-    data, name = bytearray(gguf_file.read_bytes()), b"blk.0.ffn_down.weight"
+    data = bytearray(gguf_file.read_bytes())
+    name = b"blk.0.ffn_down.weight"
     rows = data.index(name) + len(name) + 12
     data[rows : rows + 8] = bytes(8)
     scratch_file.write_bytes(data)
@@ -159,7 +160,8 @@ def test_empty_gguf_tensor_is_refused(gguf_file, scratch_file):
 
 
 def test_misaligned_gguf_tensor_is_refused(gguf_file, scratch_file):
-    data, name = bytearray(gguf_file.read_bytes()), b"blk.0.attn_norm.weight"
+    data = bytearray(gguf_file.read_bytes())
+    name = b"blk.0.attn_norm.weight"
     data[data.index(name) + len(name) + 16] += 1  # The low byte of its offset.
     scratch_file.write_bytes(data)
     with pytest.raises(CheckpointError, match=f"{name.decode()} is misaligned"):
@@ -167,7 +169,8 @@ def test_misaligned_gguf_tensor_is_refused(gguf_file, scratch_file):
 
 
 def test_gguf_array_of_absurd_length_is_refused(gguf_file, scratch_file):
-    data, name = bytearray(gguf_file.read_bytes()), b"tokenizer.ggml.token_type"
+    data = bytearray(gguf_file.read_bytes())
+    name = b"tokenizer.ggml.token_type"
     length = data.index(name) + len(name) + 8
     data[length : length + 8] = (2_000_000).to_bytes(8, "little")
     scratch_file.write_bytes(data)
@@ -176,7 +179,8 @@ def test_gguf_array_of_absurd_length_is_refused(gguf_file, scratch_file):
 
 
 def test_quantised_gguf_vector_is_refused(gguf_file, scratch_file, own_cache):
-    data, name = bytearray(gguf_file.read_bytes()), b"output_norm.weight"
+    data = bytearray(gguf_file.read_bytes())
+    name = b"output_norm.weight"
     data[data.index(name) + len(name) + 12] = 12  # Its type becomes Q4_K.
     scratch_file.write_bytes(data)
     with pytest.raises(CheckpointError, match=r"vector model\.norm\.weight as Q4_K"):

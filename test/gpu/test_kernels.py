@@ -62,7 +62,8 @@ def test_heads_match_and_leave_their_neighbours(dtype, count, heads, dim, steps,
     weights = tuple(draw(dtype, rows, dim) for rows in heads) if steps[0] else None
     table = draw(torch.float32, 50, dim) if steps[1] else None
     positions = torch.arange(49, 0, -13, device=DEVICE)[:count]
-    found, expected = draw(dtype, count, sum(widths)), draw(dtype, count, sum(widths))
+    found = draw(dtype, count, sum(widths))
+    expected = draw(dtype, count, sum(widths))
     prepare_heads(*found.split(widths, 1)[:2], dim, weights, spec, table, positions)
     reference.prepare_heads(*expected.split(widths, 1)[:2], dim, weights, spec, table, positions)
     assert_close(found, expected)
@@ -112,7 +113,8 @@ def test_benchmarks_two_forms_compute_the_same():
 
 @pytest.mark.gpu
 def test_block_replays_in_a_cuda_graph_on_new_values():
-    layer, graph = Layer(Shape(512, 4, 2, 1024), 3, torch.bfloat16, "cuda"), torch.cuda.CUDAGraph()
+    layer = Layer(Shape(512, 4, 2, 1024), 3, torch.bfloat16, "cuda")
+    graph = torch.cuda.CUDAGraph()
     layer.ours()
     with torch.cuda.graph(graph):
         replayed = layer.ours()

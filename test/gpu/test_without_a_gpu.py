@@ -36,7 +36,9 @@ class Compiler:
     """Takes a kernel's place, and compiles it for the arguments of each launch."""
 
     def __init__(self, kernel, target, binaries):
-        self.kernel, self.target, self.binaries = kernel, target, binaries
+        self.kernel = kernel
+        self.target = target
+        self.binaries = binaries
 
     def __getitem__(self, _):
         return self.compile
@@ -52,7 +54,8 @@ class Compiler:
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_kernel_compiles_at_command_as_shapes(name, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    (target, kind), binaries = TARGETS[name], []
+    (target, kind) = TARGETS[name]
+    binaries = []
     for module, kernel in (
         (norm, "add_norm_kernel"),
         (heads, "heads_kernel"),
@@ -61,7 +64,9 @@ def test_each_kernel_compiles_at_command_as_shapes(name, monkeypatch, tmp_path):
     ):
         monkeypatch.setattr(module, kernel, Compiler(getattr(module, kernel), target, binaries))
     x, k, mlp = (torch.empty(2, width, dtype=torch.bfloat16) for width in (12288, 1024, 73728))
-    spec, table, positions = NormSpec(1e-5, True), torch.empty(2, 128), torch.arange(2)
+    spec = NormSpec(1e-5, True)
+    table = torch.empty(2, 128)
+    positions = torch.arange(2)
     for update in (None, x):
         norm.add_norm(x, update, x[0], spec)
     for weights, angles in ((None, table), ((x, k), table), ((x, k), None)):

@@ -1,25 +1,25 @@
+"""Whatever keeps a hook from attaching stops a Cohere model, and no other."""
+
 import subprocess
 import sys
 
 import pytest
-import sglang  # noqa: F401 (It loads our platform, which must not be half imported then.)
 
 from sglang_cohere import plugin
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host.cpu import platform
-from sglang_cohere.host.launch import registry
+from sglang_cohere.host.manifest import Need, hooks_for
+from support.host import sabotage
+from support.host.resolving import in_fresh_process, resolve, resolve_and_pickle
 from support.models import write_config
-from support.resolving import resolve
 
-HOOKS = [*plugin.hooks_for_every_launch(), *platform.HOOKS]
-TARGETS = sorted({hook.target for hook in HOOKS if hook.kind != "step"})
+HOOKS = hooks_for(Need.EVERY_LAUNCH, Need.CPU)
+TARGETS = sorted({hook.path for hook in HOOKS if hook.kind != "step"})
+CHOOSE_MODEL = "sglang.srt.model_loader.utils.get_model_architecture"
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "layer_switch": 2}
 
 
-def test_every_hook_is_applied(tmp_path):
+def test_cpu_platform_brings_its_device_and_backend(tmp_path):
     resolved = resolve(write_config(tmp_path, SMALL))
-    assert resolved["applied"] >= set(TARGETS)
-    assert not resolved["unapplied"]
     assert (resolved["device"], resolved["backend"]) == ("cpu", "cohere_cpu")
 
 
@@ -32,15 +32,50 @@ def test_hook_that_cannot_attach_stops_a_cohere_model(tmp_path, target):
 def test_other_models_are_untouched_even_when_a_hook_cannot_attach(tmp_path):
     path = write_config(tmp_path, LLAMA)
     stock = resolve(path, plugin=False)["config"]
-    assert (
-        resolve(path)["config"]
-        == resolve(path, removed=registry.HOOKS[0].target)["config"]
-        == stock
-    )
+    assert resolve(path)["config"] == resolve(path, removed=CHOOSE_MODEL)["config"] == stock
+
+
+@pytest.mark.parametrize("loads_plugins", [True, False], ids=["launcher", "offline benchmark"])
+@pytest.mark.parametrize("fault", sabotage.FAULTS)
+def test_plugin_that_cannot_load_stops_a_cohere_model_only(tmp_path, fault, loads_plugins):
+    def start(config):
+        path = str(write_config(tmp_path, config))
+        return in_fresh_process(sabotage.resolve_after, fault, path, loads_plugins)
+
+    with pytest.raises(RuntimeError, match=r"sglang-cohere could not .*sabotaged"):
+        start(SMALL)
+    assert start(LLAMA) == ["LlamaForCausalLM"]
+
+
+@pytest.mark.parametrize("fault", sabotage.FAULTS)
+def test_scheduler_in_which_the_plugin_cannot_load_refuses_a_cohere_model(tmp_path, fault):
+    _, pickled = in_fresh_process(resolve_and_pickle, str(write_config(tmp_path, SMALL)))
+    with pytest.raises(RuntimeError, match=r"could not attach|sabotaged"):
+        in_fresh_process(sabotage.receive_after, fault, pickled)
+
+
+def test_sglang_without_steps_stops_every_model_if_the_plugin_cannot_load():
+    with pytest.raises(SystemExit, match=r"cannot work with this SGLang.*sabotaged"):
+        in_fresh_process(sabotage.register_without_steps)
+
+
+def test_late_hook_on_a_target_that_another_plugin_has_patched_stops_the_start():
+    with pytest.raises(RuntimeError, match=r"prepare_for_extend \(.*another plugin"):
+        in_fresh_process(sabotage.attach_beside_another_plugin, Need.MODEL, "after")
+
+
+def test_another_plugin_may_wrap_a_target_that_we_hook_at_launch():
+    assert in_fresh_process(sabotage.attach_beside_another_plugin, Need.EVERY_LAUNCH, "around")
+
+
+def test_another_plugins_replacement_of_our_replacement_stops_the_start():
+    with pytest.raises(RuntimeError, match=r"init_threads_binding \(.*another plugin"):
+        in_fresh_process(sabotage.attach_beside_another_plugin, Need.CPU, "replace")
 
 
 def test_entry_point_imports_nothing_heavy():
-    code = "import sys, sglang_cohere.plugin; print({'torch', 'sglang'} & set(sys.modules))"
+    code = "import sys, sglang_cohere.plugin\n"
+    code += "print({'torch', 'sglang', 'packaging'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

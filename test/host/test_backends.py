@@ -9,8 +9,8 @@ from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.host.model.windows import window_arguments
 from sglang_cohere.host.scheduler.speculation import check_speculation
 from sglang_cohere.host.version import sglang_is_before_1_0
+from support.host.resolving import resolve
 from support.models import write_config
-from support.resolving import resolve
 
 NGRAM = ["--speculative-algorithm", "NGRAM"]
 

@@ -5,13 +5,14 @@ import pytest
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.spec import GLOBAL, SLIDING
+from support.host.resolving import resolve
 from support.models import COMMAND_R, without, write_config
-from support.resolving import resolve
 
 
 def test_layer_switch_reaches_sglang_and_its_pool(tmp_path):
     path = write_config(tmp_path, {**without(SMALL, "sliding_window_pattern"), "layer_switch": 2})
-    ours, stock = resolve(path), resolve(path, plugin=False)
+    ours = resolve(path)
+    stock = resolve(path, plugin=False)
     assert ours["config"]["layer_types"] == [SLIDING, GLOBAL] * 2
     assert ours["sliding_layers"] == [0, 2]
     assert stock["sliding_layers"] == (None if sglang_is_before_1_0() else [0, 1, 2])

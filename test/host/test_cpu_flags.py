@@ -3,8 +3,8 @@ import pytest
 from sglang_cohere import parse_spec
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import StartError, serve
+from support.host.resolving import resolve
 from support.models import write_config, write_model
-from support.resolving import resolve
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 NGRAM = ["--speculative-algorithm", "NGRAM"]

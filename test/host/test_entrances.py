@@ -5,12 +5,14 @@ import sys
 from unittest import mock
 
 import pytest
+import sglang.srt
 
 from sglang_cohere import plugin
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host import hooks
+from sglang_cohere.host.attaching import find_problem
+from sglang_cohere.host.manifest import Hook
+from support.host.resolving import in_fresh_process, receive, resolve_and_pickle
 from support.models import write_config, write_model
-from support.resolving import in_fresh_process, receive, resolve_and_pickle
 
 OURS = "sglang_cohere.models.cohere2"
 
@@ -23,14 +25,14 @@ def test_processes_that_load_no_plugins_still_get_our_class(tmp_path):
 
 def test_platform_entry_point_watches_for_flags_beside_a_gpu_too(monkeypatch):
     monkeypatch.setattr("torch.accelerator.is_available", lambda: True)
-    with mock.patch("sglang_cohere.host.launch.other_entrances.watch_arguments") as watch:
+    with mock.patch("sglang_cohere.host.launch.entrances.watch_arguments") as watch:
         assert plugin.choose_platform() is None
-    watch.assert_called_once_with(plugin.register)
+    watch.assert_called_once_with()
 
 
 def test_program_may_load_the_plugins_before_anything_else():
     code = "from sglang.srt.plugins import load_plugins; load_plugins()\n"
-    code += "from sglang_cohere.host.hooks import require_attached; require_attached()"
+    code += "from sglang_cohere.host.attaching import require_attached; require_attached()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -51,10 +53,8 @@ def test_sglangs_offline_benchmark_runs_our_class(tmp_path):
 
 def test_library_that_fails_to_import_shows_its_own_error(tmp_path, monkeypatch):
     (tmp_path / "needs_cuda.py").write_text("raise ImportError('libcuda.so.1: no such file')")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(hooks, "_registered", [hooks.Hook("before", "needs_cuda.Pool.size", print)])
+    monkeypatch.setattr("sglang.srt.__path__", [*sglang.srt.__path__, str(tmp_path)])
+    function = "launch.registry:choose_model"
     with pytest.raises(ImportError, match=r"libcuda\.so\.1"):
-        hooks.require_attached()
-    monkeypatch.setattr(hooks, "_registered", [hooks.Hook("before", "sglang.moved.size", print)])
-    with pytest.raises(RuntimeError, match="Install a supported version"):
-        hooks.require_attached()
+        find_problem(Hook("before", "needs_cuda.Pool.size()", function))
+    assert find_problem(Hook("before", "moved.size()", function)) == "this SGLang has no such name"

@@ -13,7 +13,7 @@ from sglang_cohere.weights.names import EMBEDDING, sources_of
 from support.checkpoints.export import LEFT_OUT
 from support.checkpoints.gguf_models import write_gguf, write_moe_gguf
 from support.checkpoints.rearranged import with_experts, with_tower
-from support.gpu_loading import load_as_on_a_gpu
+from support.host.gpu_loading import load_as_on_a_gpu
 from support.models import BLOCKY, BLOCKY_MOE, write_model
 
 SPEC = parse_spec(BLOCKY)
@@ -96,7 +96,8 @@ def gptq_weights(codes, _, scales):
 )
 def test_mlx_is_presented_to_a_method_of_sglang(exported, bits, method, dequantise, most_steps):
     loaded = load_as_on_a_gpu(exported / f"mlx-{bits}")
-    values, parameters = dict(read_tensors(exported / f"mlx-{bits}-values")), loaded["parameters"]
+    values = dict(read_tensors(exported / f"mlx-{bits}-values"))
+    parameters = loaded["parameters"]
     assert torch.equal(parameters[EMBEDDING][:331], values[EMBEDDING].bfloat16())
     module = "model.layers.1.self_attn.qkv_proj"
     assert loaded["methods"][module].startswith(method)
@@ -121,7 +122,8 @@ def test_tower_that_the_settings_do_not_mention_stays_unquantised(exported, tmp_
 @pytest.mark.parametrize("recipe", ["ct-fp8-channel", "fp8-block"])
 def test_each_experts_weights_and_scales_reach_sglangs_fused_experts(exported, tmp_path, recipe):
     parameters = load_as_on_a_gpu(with_experts(exported / recipe, tmp_path))["parameters"]
-    stored, experts = dict(read_tensors(tmp_path)), "model.layers.2.mlp.experts"
+    stored = dict(read_tensors(tmp_path))
+    experts = "model.layers.2.mlp.experts"
     for leaf in ("weight", "weight_scale_inv" if recipe == "fp8-block" else "weight_scale"):
         parts = [stored[f"{experts}.3.{name}_proj.{leaf}"].float() for name in ("gate", "up")]
         assert torch.equal(parameters[f"{experts}.w13_{leaf}"][3].float(), torch.cat(parts))
@@ -132,7 +134,8 @@ def test_north_gguf_experts_are_stacked_for_sglangs_method(tmp_path):
     file = write_moe_gguf(source, tmp_path / "north.gguf", "Q8_0")
     parameters = load_as_on_a_gpu(file, "--tokenizer-path", str(source))["parameters"]
     shutil.rmtree(gguf_folder.ensure_folder(file, with_tokenizer=False))
-    stored, experts = dict(read_tensors(source)), "model.layers.2.mlp.experts"
+    stored = dict(read_tensors(source))
+    experts = "model.layers.2.mlp.experts"
     for matrix, parts in (("w13", ("gate", "up")), ("w2", ("down",))):
         blocks = parameters[f"{experts}.{matrix}_qweight"]
         assert len(blocks) == BLOCKY_MOE["num_experts"]

@@ -5,8 +5,8 @@ import pytest
 
 from sglang_cohere.evals.random_model import COMMAND_R7B
 from sglang_cohere.host.launch.memory_check import SETTING
+from support.host.resolving import resolve
 from support.models import write_config
-from support.resolving import resolve
 
 # In the 32 MLPs, for each unit of their width.
 BYTES = 32 * 3 * 4096 * 2

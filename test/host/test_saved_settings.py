@@ -5,8 +5,8 @@ import json
 import pytest
 
 from sglang_cohere.evals.random_model import SMALL
+from support.host.resolving import hub_requests, in_fresh_process, resolve
 from support.models import write_config, write_model
-from support.resolving import hub_requests, in_fresh_process, resolve
 
 TEXT = json.dumps(dict(SMALL), indent="\t")
 
@@ -36,7 +36,8 @@ def test_file_that_transformers_cannot_read_is_named_with_the_cause(tmp_path, na
 
 @pytest.mark.parametrize("model", ["folder", "some/model"])
 def test_checkpoint_on_this_machine_adds_no_request_to_the_hub(tmp_path, model):
-    commit, cached = "a" * 40, tmp_path / "models--some--model"
+    commit = "a" * 40
+    cached = tmp_path / "models--some--model"
     for folder in (tmp_path / "folder", cached / "snapshots" / commit):
         write_model(folder, SMALL)
     (cached / "refs").mkdir()

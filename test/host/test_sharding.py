@@ -1,15 +1,16 @@
 import math
 from collections import Counter
 
+from support.host.resolving import in_fresh_process
+from support.host.sharding import CONFIG, RANKS, SHAPES, load_each_rank
 from support.models import write_config
-from support.resolving import in_fresh_process
-from support.sharding import CONFIG, RANKS, SHAPES, load_each_rank
 
 
 def test_eight_ranks_take_each_weight_once_and_as_sglangs_own_layers_cut_it(tmp_path):
     loaded = in_fresh_process(load_each_rank, str(write_config(tmp_path, CONFIG)))
     for rank in range(RANKS):
-        (fused, size), (plain, _) = loaded[rank, True], loaded[rank, False]
+        (fused, size) = loaded[rank, True]
+        (plain, _) = loaded[rank, False]
         assert fused == plain
         assert size == sum(math.prod(shape) for _, shape in fused.values())
     for name, shape in SHAPES.items():

@@ -10,7 +10,8 @@ from sglang_cohere.host.model import side_stream
 
 @pytest.fixture
 def events(monkeypatch):
-    events, current = [], ["main"]
+    events = []
+    current = ["main"]
 
     def stream(name):
         return SimpleNamespace(

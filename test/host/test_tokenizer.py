@@ -5,8 +5,9 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from sglang_cohere.evals.random_model import SMALL
+from sglang_cohere.host.http.tokenizer import restore_text_splitting
+from support.host.resolving import tokenize
 from support.models import write_config
-from support.resolving import tokenize
 
 TEXTS = ["90817263", "It opened in 1987."]
 BOS = "<BOS_TOKEN>"
@@ -35,6 +36,16 @@ def test_digits_are_grouped_as_tokenizer_json_says(tmp_path, text):
 
 def test_coheres_tokenizer_keeps_its_ids_and_one_bos(tmp_path, reference_data):
     packed = (reference_data / "tokenizer" / "tokenizer.json.gz").read_bytes()
-    tokenizer, text = Tokenizer.from_buffer(gzip.decompress(packed)), "In 1987, café.\nAnswer:"
+    tokenizer = Tokenizer.from_buffer(gzip.decompress(packed))
+    text = "In 1987, café.\nAnswer:"
     expected = [5, *tokenizer.encode(text, add_special_tokens=False).ids]
     assert tokenize(save(tmp_path, tokenizer), text, plugin=True) == expected
+
+
+def test_tokenizer_json_that_cannot_be_fetched_is_an_error(monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError("the cache cannot be read")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    with pytest.raises(PermissionError):
+        restore_text_splitting(None, type("CohereTokenizer", (), {})(), "some/model")

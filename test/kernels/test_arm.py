@@ -27,7 +27,8 @@ def results(*command):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    program, library = tmp_path_factory.mktemp("cases") / "cases", load_library("portable")
+    program = tmp_path_factory.mktemp("cases") / "cases"
+    library = load_library("portable")
     subprocess.run(
         ["c++", "-std=c++17", f"-I{SOURCES}", CASES, library.handle._name, "-o", program],
         check=True,

@@ -19,21 +19,25 @@ class Case:
 
     def __init__(self, requests, kv_heads, group, head_dim, window, dtype, sharpness=2):
         torch.manual_seed(0)
-        self.head_dim, self.scale = head_dim, sharpness * head_dim**-0.5
-        keys, queries = [sum(request) for request in requests], [new for _, new in requests]
+        self.head_dim = head_dim
+        self.scale = sharpness * head_dim**-0.5
+        keys = [sum(request) for request in requests]
+        queries = [new for _, new in requests]
         slots = torch.randperm(sum(keys) + 9)[: sum(keys)]
         new_slots = torch.cat([s[-n:] for s, n in zip(slots.split(keys), queries, strict=True)])
         self.batch = PagedBatch(slots, new_slots, keys, queries, [0] * len(keys), window)
         final = torch.full((2, sum(keys) + 9, kv_heads * head_dim), torch.nan)
         final[:, slots] = torch.randn(2, sum(keys), kv_heads * head_dim).to(dtype).float()
-        self.final, self.new = final.to(dtype), final[:, new_slots]
+        self.final = final.to(dtype)
+        self.new = final[:, new_slots]
         self.cache = final.index_fill(1, new_slots, torch.nan).to(dtype)
         self.queries = torch.randn(sum(queries), kv_heads * group * head_dim).to(dtype).float()
 
     def run(self, library, batch=None, queries=None, scales=(1, 1)):
         queries = self.queries if queries is None else queries
         out = torch.full_like(queries, torch.nan)
-        new, cache = tuple(self.new), tuple(self.cache)
+        new = tuple(self.new)
+        cache = tuple(self.cache)
         batch = batch or self.batch
         attend(library, batch, queries, new, cache, self.head_dim, self.scale, out, scales)
         return out
@@ -81,7 +85,8 @@ def test_first_query_sees_its_own_key_and_exactly_the_window_before(library, new
 
 @pytest.mark.parametrize("dtype", FP8_DTYPES)
 def test_fp8_cache_rounds_as_pytorch_does_and_saturates(library, dtype):
-    case, most = Case([(0, 256)], 1, 1, 256, 1, dtype), torch.finfo(dtype).max
+    case = Case([(0, 256)], 1, 1, 256, 1, dtype)
+    most = torch.finfo(dtype).max
     every_half = torch.arange(2**16).short().view(torch.float16).float().nan_to_num(0)
     case.new = every_half.view(256, 256).expand(2, -1, -1).contiguous()
     case.run(library)
@@ -92,8 +97,10 @@ def test_fp8_cache_rounds_as_pytorch_does_and_saturates(library, dtype):
 @pytest.mark.parametrize("dtype", FP8_DTYPES)
 def test_scales_bring_keys_and_values_into_an_fp8_cache_and_back(library, dtype):
     case = Case([(50, 1), (50, 30)], 2, 4, 32, None, dtype)
-    expected, scales = case.expected(), (2.0**20, 2.0**-20)
-    case.new, case.scale = case.new * torch.tensor(scales).view(2, 1, 1), case.scale / scales[0]
+    expected = case.expected()
+    scales = (2.0**20, 2.0**-20)
+    case.new = case.new * torch.tensor(scales).view(2, 1, 1)
+    case.scale = case.scale / scales[0]
     found = case.run(library, scales=scales) / scales[1]
     torch.testing.assert_close(found.double(), expected, atol=TOLERANCES[dtype], rtol=0)
 
@@ -106,8 +113,10 @@ def test_huge_scores_do_not_overflow(library):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_result_does_not_depend_on_where_a_prompt_was_cut(library, dtype):
     case = Case([(0, 400)], 1, 4, 32, 150, dtype)
-    whole, start = case.run(library), 333 - 150
-    slots, new_slots = case.batch.slots[start:], case.batch.new_slots
+    whole = case.run(library)
+    start = 333 - 150
+    slots = case.batch.slots[start:]
+    new_slots = case.batch.new_slots
     rest = PagedBatch(slots, new_slots, [400 - start], [400 - 333], [start], 150)
     assert torch.equal(case.run(library, rest, case.queries[333:]), whole[333:])
 

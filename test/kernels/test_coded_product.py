@@ -49,9 +49,11 @@ def exact_inputs(tokens, inputs):
 def test_every_coding_is_multiplied_across_depth_blocks_and_tiles(library, coding):
     torch.manual_seed(0)
     source = random_matrix(coding, 70, 2400, 32, (torch.int8, torch.float16), shuffled=False)
-    matrix, weights = repack(library, source, "y", Part(70)), source.dequantise().double()
+    matrix = repack(library, source, "y", Part(70))
+    weights = source.dequantise().double()
     for tokens in (1, 2, 3, 5, 29, 210):
-        x, out = torch.randint(-127, 128, (tokens, 2400)).float(), torch.empty(tokens, 70)
+        x = torch.randint(-127, 128, (tokens, 2400)).float()
+        out = torch.empty(tokens, 70)
         x[:, ::16] = 127
         matrix.multiply(x, {"y": out})
         assert (out - x.double() @ weights.T).abs().max() < 1e-5 * out.abs().max()
@@ -81,7 +83,8 @@ def test_any_share_of_any_layout_keeps_its_values(
     found = matrix.read(torch.arange(outputs))
     torch.testing.assert_close(found, weights, atol=2e-7 * size, rtol=0)
 
-    x, out = exact_inputs(7, columns[1]), torch.randn(7, outputs)
+    x = exact_inputs(7, columns[1])
+    out = torch.randn(7, outputs)
     expected = reference.multiply(x, [weights], epilogue, out.clone())
     matrix.multiply(x, {"y": out})
     torch.testing.assert_close(out.double(), expected, atol=2e-5 * max(size, 1), rtol=2e-5)
@@ -92,7 +95,8 @@ def test_any_share_of_any_layout_keeps_its_values(
 def test_largest_sums_do_not_overflow(library, coding, tokens):
     codes = torch.tensor([0, 1, 7 % 2**coding.bits, 2**coding.bits - 1], dtype=torch.uint8)
     source = described(coding, codes[:, None].repeat(1, 256), (Factor(torch.ones(4, 2), 128),))
-    matrix, out = repack(library, source, "y", Part(4)), torch.empty(tokens, 4)
+    matrix = repack(library, source, "y", Part(4))
+    out = torch.empty(tokens, 4)
     for value in (127.0, -127.0):
         matrix.multiply(torch.full((tokens, 256), value), {"y": out})
         torch.testing.assert_close(out[-1], source.dequantise().sum(1) * value, atol=0, rtol=1e-6)

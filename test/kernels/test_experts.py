@@ -25,7 +25,8 @@ NORM = Norm(torch.linspace(0.5, 1.5, HIDDEN)[None], 1e-5, True)
 
 def build(library, spec, storage, held=None):
     """The layer, and its weights as the reference takes them."""
-    generator, held = torch.Generator().manual_seed(0), held or range(spec.count)
+    generator = torch.Generator().manual_seed(0)
+    held = held or range(spec.count)
 
     def draw(*shape):
         return torch.randn(shape, generator=generator) / shape[1] ** 0.5
@@ -36,7 +37,8 @@ def build(library, spec, storage, held=None):
         layer = PackedExperts(spec, storage, HIDDEN, held, range(WIDTH))
         layer.gate.weight.weight_loader(None, router)
         for index in held:
-            own, (gate, up, down) = layer.experts[str(index)], experts[index]
+            own = layer.experts[str(index)]
+            (gate, up, down) = experts[index]
             own.gate_up_proj.weight.weight_loader(None, gate, 0)
             own.gate_up_proj.weight.weight_loader(None, up, 1)
             own.down_proj.weight.weight_loader(None, down)
@@ -100,10 +102,8 @@ def test_bias_comes_before_gelu(library, kind, dtype, error):
     x, weight, bias = (
         torch.randn(s, generator=generator) for s in ((MIN_TOKENS, 20), (531, 20), (531,))
     )
-    matrix, out = (
-        kind(library, 20, {"y": Part(531, Epilogue.GELU, bias)}, dtype),
-        torch.empty(len(x), 531),
-    )
+    matrix = kind(library, 20, {"y": Part(531, Epilogue.GELU, bias)}, dtype)
+    out = torch.empty(len(x), 531)
     matrix.write(weight / 4, "y")
     matrix.multiply(x, {"y": out})
     joined = torch.cat([x, torch.ones(len(x), 1)], 1), [torch.cat([weight / 4, bias[:, None]], 1)]
@@ -113,7 +113,8 @@ def test_bias_comes_before_gelu(library, kind, dtype, error):
 @pytest.mark.parametrize("patches", [4, 36, 201])
 def test_patch_sees_its_whole_tile_and_no_other(library, patches):
     heads = torch.randn(3, 2 * patches, 3 * 10, generator=torch.Generator().manual_seed(4)).unbind()
-    slots, sizes = torch.arange(2 * patches), [patches] * 2
+    slots = torch.arange(2 * patches)
+    sizes = [patches] * 2
     batch = PagedBatch(slots, slots, sizes, sizes, [0, 0], None, both_ways=True)
     expected = reference.attend(batch, heads[0], heads[1:], 10, 10**-0.5)
     found = attend_within_tiles(library, heads, 10, patches)

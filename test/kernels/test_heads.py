@@ -17,7 +17,8 @@ from sglang_cohere.cpu.norm import Norm
 )
 def test_heads_are_normalised_then_rotated(library, tokens, heads, head_dim, normed, rotated):
     torch.manual_seed(0)
-    table, positions = torch.randn(50, head_dim), torch.randint(50, (tokens,))
+    table = torch.randn(50, head_dim)
+    positions = torch.randint(50, (tokens,))
     parts = torch.randn(tokens, (heads + 1) * head_dim).split([heads * head_dim, head_dim], dim=1)
     norms = [Norm(torch.randn(n, head_dim), 1e-5, True) if normed else None for n in (heads, 1)]
     expected = list(map(reference.normalise, parts, norms))

@@ -61,10 +61,8 @@ def test_rounding_error_is_that_of_normal_weights_even_with_outliers(library, na
 
 def test_balancing_lowers_the_error_on_inputs_with_outlier_channels(library):
     torch.manual_seed(0)
-    weights, sizes = (
-        torch.randn(64, 512),
-        torch.ones(512).index_fill(0, torch.arange(0, 512, 50), 30),
-    )
+    weights = torch.randn(64, 512)
+    sizes = torch.ones(512).index_fill(0, torch.arange(0, 512, 50), 30)
     sample, x = torch.randn(2, 100, 512) * sizes
     plain, balanced = (quantised(library, weights, LAYOUTS["int4"], s) for s in (None, sample))
     errors = [relative_error(product(matrix, x), x @ weights.T) for matrix in (plain, balanced)]
@@ -76,7 +74,8 @@ def test_zeros_stay_zero_and_nan_is_not_hidden(library, layout):
     matrix = quantised(library, torch.zeros(20, 200), layout, sample=torch.zeros(5, 200))
     assert not product(matrix, torch.randn(2, 200)).any()
     x = torch.zeros(3, 200)
-    x[1, 150], x[2, 3] = torch.nan, torch.inf
+    x[1, 150] = torch.nan
+    x[2, 3] = torch.inf
     found = product(quantised(library, torch.randn(20, 200), layout), x)
     assert not found[0].any()
     assert found[1:].isnan().all()
@@ -93,7 +92,8 @@ def test_weight_that_is_not_finite_is_refused(library, layout):
 @ours
 def test_result_does_not_depend_on_the_batch(library, layout):
     torch.manual_seed(0)
-    matrix, x = quantised(library, torch.randn(90, 2500), layout), torch.randn(230, 2500)
+    matrix = quantised(library, torch.randn(90, 2500), layout)
+    x = torch.randn(230, 2500)
     assert torch.equal(product(matrix, x)[7:9], product(matrix, x[7:9]))
 
 

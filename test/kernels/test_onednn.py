@@ -21,11 +21,9 @@ def test_product_matches_the_reference_on_both_sides_of_the_threshold(epilogue, 
     weights = [(torch.randn(530, 45) / 7).bfloat16() for _ in range(part.halves)]
     for half, weight in enumerate(weights):
         matrix.write(weight, "y", half=half)
-    x, out, norm = (
-        torch.randn(tokens, 45),
-        torch.randn(tokens, 530),
-        Norm(torch.randn(1, 45), 1e-5, True),
-    )
+    x = torch.randn(tokens, 45)
+    out = torch.randn(tokens, 530)
+    norm = Norm(torch.randn(1, 45), 1e-5, True)
     expected = reference.multiply(reference.normalise(x, norm), weights, epilogue, out.clone())
     matrix.multiply(x, {"y": out}, norm)
     # The inputs and the sums are each rounded to bfloat16.

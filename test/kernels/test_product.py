@@ -78,7 +78,8 @@ def test_parts_and_joined_inputs_land_where_they_were_written(library, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_result_does_not_depend_on_the_batch(library, dtype):
     torch.manual_seed(0)
-    matrix, x = packed(library, [torch.randn(90, 2500).to(dtype)]), torch.randn(230, 2500)
+    matrix = packed(library, [torch.randn(90, 2500).to(dtype)])
+    x = torch.randn(230, 2500)
     assert torch.equal(product(matrix, x)[7:9], product(matrix, x[7:9]))
 
 

@@ -78,10 +78,13 @@ def test_narrow_weights_stay_close(tmp_path, flags, bound):
 @pytest.mark.parametrize("groups", [1, 2], ids=["tensor parallel", "expert parallel"])
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=slow), "emulated gpu"])
 def test_two_ranks_match_with_one_all_reduce_a_layer(tmp_path, device, groups):
-    config, flags, env = (MOE, NORTH)[groups - 1], ["--tp-size", 2, "--ep-size", groups], None
+    config = (MOE, NORTH)[groups - 1]
+    flags = ["--tp-size", 2, "--ep-size", groups]
+    env = None
     if device != "cpu":
         shapes = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
-        config, env = config | {key: GPU_SHAPED[key] for key in shapes}, emulating()
+        config = config | {key: GPU_SHAPED[key] for key in shapes}
+        env = emulating()
         flags += ["--attention-backend", "triton", "--skip-server-warmup"]
     with serving(write_model(tmp_path / "model", config), "float32", *flags, env=env) as served:
         assert_parity(served, ask(served.server, [prompt(14)], 3, prompt_logprobs=True))
@@ -105,7 +108,8 @@ def test_gguf_file_gives_what_it_gives_in_llama_cpp(tmp_path, monkeypatch):
     pytest.importorskip("llama_cpp", reason="llama.cpp is not built")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     path = write_model(tmp_path / "model", BLOCKY_MOE, soften)
-    file, tokens = ensure_gguf(path, "Q8_0"), prompt(40)
+    file = ensure_gguf(path, "Q8_0")
+    tokens = prompt(40)
     theirs = torch.from_numpy(LlamaEngine(str(file), 1, 512).logits(tokens)).log_softmax(1)
     # The file states the window as llama.cpp counts it.
     flags = [

@@ -20,7 +20,8 @@ NGRAM = ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", 7
 
 @contextlib.contextmanager
 def emulated(folder, backend, *flags, fault="", config=GPU_SHAPED):
-    path, env = write_model(folder / "model", config), emulating(fault)
+    path = write_model(folder / "model", config)
+    env = emulating(fault)
     flags = ["--attention-backend", backend, "--skip-server-warmup", *flags]
     flags += ["--max-total-tokens", 1024, "--max-running-requests", 2]
     flags += ["--page-size", 16] if backend == "trtllm_mha" else []

@@ -38,10 +38,8 @@ def test_logprobs_are_as_close_as_the_rounding_allows(quantised):
 def test_prefix_hit_and_batch_do_not_change_a_reply(quantised):
     _, served = quantised
     served.server.flush_cache()
-    (alone,), batch = (
-        ask(served.server, [prompt(33)], 1),
-        ask(served.server, [prompt(50), prompt(33)], 1),
-    )
+    (alone,) = ask(served.server, [prompt(33)], 1)
+    batch = ask(served.server, [prompt(50), prompt(33)], 1)
     assert batch[1]["cached_tokens"] == 32
     found, expected = (
         torch.tensor([row[0] for row in r["output_top_logprobs"][0]]) for r in (batch[1], alone)

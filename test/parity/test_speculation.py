@@ -65,7 +65,8 @@ def test_drafts_come_from_the_prompt(drafting):
 
 
 def test_sampled_tokens_keep_their_distribution(drafting):
-    ids, temperature = prompt(10), 4.0
+    ids = prompt(10)
+    temperature = 4.0
     surprise, variance, drafts = 0, 0, 0
     for _ in range(6):
         reply = generate(drafting, ids, temperature=temperature, top_k=2, max_new_tokens=300)

@@ -159,7 +159,8 @@ def test_adapter_of_the_text_model_equals_its_merged_weights(tmp_path):
     path = make_adapters(write_model(tmp_path, COMMAND_A_VISION))
     flags = ["--lora-paths", f"halves={path / 'halves'}", "--lora-target-modules", "all"]
     with serving(path, "float32", *flags) as served:
-        text, image = served.processor.image_token + " and?", picture(60, 30)
+        text = served.processor.image_token + " and?"
+        image = picture(60, 30)
         fields = {"return_logprob": True, "top_logprobs_num": 5, "lora_path": "halves"}
         reply = served.server.generate(text, 8, image_data=[data_url(image)], **fields)["meta_info"]
     reply["text"] = text

@@ -54,7 +54,8 @@ def test_weights_can_be_replaced_while_serving(tmp_path):
     def change(tensors):
         tensors["model.layers.2.mlp.down_proj.weight"] *= -1
 
-    first, second = write_model(tmp_path / "a", SMALL), write_model(tmp_path / "b", SMALL, change)
+    first = write_model(tmp_path / "a", SMALL)
+    second = write_model(tmp_path / "b", SMALL, change)
     with serving(first, "float32") as served:
         assert served.server.post("/update_weights_from_disk", {"model_path": str(second)})[
             "success"

@@ -38,7 +38,8 @@ def test_default_request_limit_keeps_the_table_of_slots_small(plain):
 
 
 def test_request_limit_sizes_the_sliding_pool_in_windows(tight):
-    usage, windows = memory_usage(tight.server), 4 * SMALL["sliding_window"]
+    usage = memory_usage(tight.server)
+    windows = 4 * SMALL["sliding_window"]
     assert usage["token_capacity"] == 2048
     assert windows + CHUNK <= usage["token_capacity_swa"] <= 2 * windows + CHUNK
 
@@ -54,7 +55,8 @@ def test_long_context_takes_a_third_and_serves_more_than_the_sliding_pool_holds(
         assert usage["token_capacity"] == 131072
         assert usage["kvcache"] <= full_length_gigabytes / 3
 
-        spec, needs = parse_spec(config), SlidingNeeds(window=4096, chunk_tokens=4096)
+        spec = parse_spec(config)
+        needs = SlidingNeeds(window=4096, chunk_tokens=4096)
         plan = Deployment(spec, 1, (stage := Stage(spec, range(4)),), needs, kv_bytes=4)
         assert plan.sliding_tokens(1, 131072) == usage["token_capacity_swa"]
         planned = plan.cache_bytes(stage, 1, 131072) / 2**30
@@ -119,7 +121,8 @@ def test_loading_never_holds_a_second_copy_of_the_weights(plain, tmp_path):
     path = write_random_model(tmp_path / "model", config)
     without_weights = max(scheduler_anonymous_bytes(psutil.Process(plain.server.pid)))
 
-    samples, done = [], threading.Event()
+    samples = []
+    done = threading.Event()
 
     def watch():
         while not done.wait(0.02):

@@ -42,7 +42,8 @@ def write_data(folder, tests=8, padding=""):
 
 
 def test_script_reports_like_sglang_and_repeats_itself(plain, tmp_path):
-    data, runs = write_data(tmp_path / "data"), []
+    data = write_data(tmp_path / "data")
+    runs = []
     for name in ("first.jsonl", "second.jsonl"):
         plain.server.flush_cache()
         run = run_script(plain.server, tmp_path, "--data_dir", data, "--raw-result-file", name)
@@ -125,7 +126,8 @@ def test_check_says_when_it_has_too_few_questions(plain, tmp_path):
 
 
 def test_key_and_openais_api_give_the_same_answers_as_sglangs(chatting, tmp_path):
-    data, answers = write_data(tmp_path / "data", tests=3), {}
+    data = write_data(tmp_path / "data", tests=3)
+    answers = {}
     run = run_script(chatting.server, tmp_path, "-d", data)
     assert run.returncode == 2
     assert "Pass its key with --api-key" in run.stderr

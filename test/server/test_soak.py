@@ -16,7 +16,8 @@ def test_a_minute_of_overload_has_no_fault(tmp_path):
 
 
 def test_answer_from_the_wrong_adapter_or_window_would_be_noticed(tmp_path):
-    model, text = SoakModel(tmp_path), "Some words. " * 9
+    model = SoakModel(tmp_path)
+    text = "Some words. " * 9
     prompt = model.processor(text=text)["input_ids"][0]
     logprob, token = model.references["first"].logprobs(prompt)[-1].max(0)
     reply = {"output_token_logprobs": [[float(logprob), int(token), None]]}

@@ -26,13 +26,15 @@ def _places(value):
 @st.composite
 def damaged_json(draw, sample, words=("",)):
     """`words` are keys and values that the parser knows, and the sample may lack."""
-    sample, known = copy.deepcopy(sample), st.sampled_from(words)
+    sample = copy.deepcopy(sample)
+    known = st.sampled_from(words)
     for _ in range(draw(st.integers(1, 3))):
         if not (places := list(_places(sample))):
             break
         place = st.integers(0, len(places) - 1).map(places.__getitem__)
         grafts = place.map(lambda other: copy.deepcopy(other[0][other[1]]))
-        (parent, key), change = draw(place), draw(st.sampled_from(["set", "add", "drop"]))
+        (parent, key) = draw(place)
+        change = draw(st.sampled_from(["set", "add", "drop"]))
         if change == "drop":
             del parent[key]
         elif change == "add" and isinstance(parent, list):

@@ -127,7 +127,8 @@ def _children_of(flags):
 
 def _spawn_from_spares(count):
     """The spares are forked before the launcher runs, so they inherit none of its state."""
-    spares, spawn = [], multiprocessing.util.spawnv_passfds
+    spares = []
+    spawn = multiprocessing.util.spawnv_passfds
     for _ in range(count):
         ours, theirs = _channel()
         spares.append((_fork(_await_orders, theirs, [ours, *(c for _, c in spares)]), ours))

@@ -10,7 +10,8 @@ from sglang_cohere.evals.pictures import picture, saved
 from sglang_cohere.images.decoding import decode_image
 
 ORIGINAL = picture(48, 32)
-GREY, PALETTE = ORIGINAL.convert("L"), ORIGINAL.quantize(256)
+GREY = ORIGINAL.convert("L")
+PALETTE = ORIGINAL.quantize(256)
 
 
 def distance(first, second):

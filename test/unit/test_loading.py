@@ -24,7 +24,8 @@ def load(request):
     names = [f"model.layers.{index}.{module}.weight" for index in range(4) for module in modules]
 
     def load(change, whole=True):
-        received, model = [], nn.Module()
+        received = []
+        model = nn.Module()
         parameters = {name: torch.zeros(1) for name in [*names, EMBEDDING, "model.norm.weight"]}
         for name, parameter in parameters.items():
             parameter.weight_loader = lambda _, tensor, *part, name=name: received.append(

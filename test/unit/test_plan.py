@@ -6,8 +6,8 @@ from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import COMMAND_R7B
 from sglang_cohere.evals.random_vision import COMMAND_A_TOWER, vision_config
 from sglang_cohere.host.version import sglang_is_before_1_0
+from support.host.resolving import in_fresh_process, sglangs_fraction
 from support.models import COMMAND_A, COMMAND_R, write_config
-from support.resolving import in_fresh_process, sglangs_fraction
 
 VISION = vision_config("cohere2_vision", COMMAND_R7B, COMMAND_A_TOWER, 36864)
 

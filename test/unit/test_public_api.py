@@ -46,6 +46,28 @@ def test_spec_has_its_documented_fields(tmp_path):
     assert [(one.window, one.rotary) for one in spec.layers[2:4]] == [(4096, True), (None, False)]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("", None),
+        ("config.json", b"[]"),
+        ("config.json", b'{"a": "\xe9"}'),
+        ("model.gguf", None),
+        ("model.gguf", b""),
+        ("model.gguf", b"GGUF\x03"),
+        ("m-00001-of-00002.gguf", b"GGUF"),
+        ("a" * 300, None),
+        ("a\0b", None),
+    ],
+    ids=repr,
+)
+def test_read_config_raises_only_config_error(tmp_path, name, content):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(sglang_cohere.ConfigError, match=tmp_path.name[:20]):
+        sglang_cohere.read_config(str(tmp_path / name))
+
+
 def test_every_version_of_every_format_has_a_stored_example():
     wanted = {f"{name}.v{n + 1}" for name, last in VERSIONS.items() for n in range(last)}
     assert {Path(name).stem for name in KNOWN} == wanted
@@ -53,7 +75,8 @@ def test_every_version_of_every_format_has_a_stored_example():
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_stored_example_opens_whole(name):
-    found, (path, value) = read_results(STORED / name), KNOWN[name]
+    found = read_results(STORED / name)
+    (path, value) = KNOWN[name]
     text = (STORED / name).read_text()
     assert found == list(map(json.loads, text.splitlines() if name.endswith("l") else [text]))
     assert {f"{record['format']}.v{record['version']}" for record in found} == {Path(name).stem}

@@ -12,7 +12,8 @@ LAYER = "model.layers.1"
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_state_that_a_joined_block_saved_gives_its_rank_the_same_shares(rank):
-    spec, tensors = parse_spec(SMALL), dict(random_tensors(SMALL))
+    spec = parse_spec(SMALL)
+    tensors = dict(random_tensors(SMALL))
     shard = Shard.of(spec, rank, 2)
 
     def shares(source, parts):
@@ -20,7 +21,8 @@ def test_state_that_a_joined_block_saved_gives_its_rank_the_same_shares(rank):
         whole = (source[f"{LAYER}.{owner[part]}.{part}_proj.weight"] for part in parts)
         return [shard.cut(w, part, spec.head_dim) for w, part in zip(whole, parts, strict=True)]
 
-    first, second = ("q", "k", "v", "gate", "up"), ("o", "down")
+    first = ("q", "k", "v", "gate", "up")
+    second = ("o", "down")
     saved = {
         f"{LAYER}.joined_in.weight": torch.cat(shares(tensors, first)),
         f"{LAYER}.joined_out.weight": torch.cat(shares(tensors, second), dim=1),
@@ -31,7 +33,8 @@ def test_state_that_a_joined_block_saved_gives_its_rank_the_same_shares(rank):
 
 
 def test_stacked_experts_of_the_second_rank_get_their_own_numbers():
-    spec, tensors = parse_spec(MOE), dict(random_tensors(MOE))
+    spec = parse_spec(MOE)
+    tensors = dict(random_tensors(MOE))
     names = [
         [f"{LAYER}.mlp.experts.{n}.{p}_proj.weight" for p in ("gate", "up")] for n in (3, 4, 5)
     ]

@@ -115,7 +115,8 @@ KEYS = [*SMALL, "layer_types", "layer_switch", "rope_parameters", "rope_scaling"
 
 @given(st.dictionaries(st.sampled_from(KEYS), ODD_VALUES | st.lists(ODD_VALUES), max_size=2))
 def test_any_config_is_refused_or_survives_being_written_back(changes):
-    config, spec = {**SMALL, **changes}, None
+    config = {**SMALL, **changes}
+    spec = None
     with contextlib.suppress(ConfigError):
         spec = parse_spec(config)
     assert spec is None or parse_spec({**config, **spec.config_fields()}) == spec

@@ -25,7 +25,8 @@ from sglang_cohere.weights.config_file import read_config
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 when a target is missed."""
     args, flags = _parser().parse_known_args(argv)
-    spec, model = parse_spec(read_config(args.model_path)), args.model_path
+    spec = parse_spec(read_config(args.model_path))
+    model = args.model_path
     flags += ["--tp-size", str(args.tp_size), "--context-length", str(LONG_REQUEST)]
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     machine = {"device": device, "sglang": importlib.metadata.version("sglang"), "flags": flags}
@@ -65,7 +66,8 @@ def _measure(
         Load(streams=16, prompt_tokens=32, decode_cell=MANY_STREAMS),
         Load(streams=args.questions, prompt_tokens=100, prefill_cell=MMLU, shared_tokens=550),
     )
-    engine, speeds = OpenAiEngine(server), dict[str, list[float]]()
+    engine = OpenAiEngine(server)
+    speeds = dict[str, list[float]]()
     loads[1].time(engine, spec.vocab_size, 2, seed=-1)  # Warms up.
     for seed in range(args.rounds):
         for load in loads:
@@ -81,7 +83,9 @@ def _measure(
 
 
 def _report(results: dict[str, dict[str, Any]]) -> list[str]:
-    ours, stock, misses = results[OURS], results[STOCK], []
+    ours = results[OURS]
+    stock = results[STOCK]
+    misses = []
     print(f"\n| Tokens a second | {' | '.join(results)} | Over SGLang's |")
     print("| --- " * (len(results) + 2) + "|")
     for cell in ours["speeds"]:

@@ -34,11 +34,14 @@ def ensure_gguf(checkpoint: Path, kind: str) -> Path:
 
 def ensure_repeated_gguf(checkpoint: Path, part: Path, kind: str) -> Path:
     """The file for a checkpoint that repeats the layers and vocabulary of `part`."""
-    folder, config, small = _folder(checkpoint, kind), _config(checkpoint), _config(part)
+    folder = _folder(checkpoint, kind)
+    config = _config(checkpoint)
+    small = _config(part)
 
     def tensors() -> Iterator[_Stored]:
         for tensor in gguf.GGUFReader(ensure_gguf(part, kind)).tensors:
-            name, data = tensor.name, tensor.data
+            name = tensor.name
+            data = tensor.data
             if name.startswith("blk."):
                 _, first, rest = name.split(".", 2)
                 layers = range(int(first), config["num_hidden_layers"], small["num_hidden_layers"])

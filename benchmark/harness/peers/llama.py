@@ -13,7 +13,8 @@ from sglang_cohere.evals.loads import Prompts
 
 # A token, its position, its sequence, and whether its logits are wanted.
 _Entry = tuple[int, int, int, bool]
-_BATCH, _MICRO_BATCH = 2048, 512
+_BATCH = 2048
+_MICRO_BATCH = 512
 # With one sequence, sliding layers keep only one window.
 _LONE_SEQUENCE = {"flash_attn_type": 0, "n_seq_max": 1}
 
@@ -101,7 +102,8 @@ class LlamaEngine:
     def logits_after(self, prefix: list[int], questions: Prompts) -> np.ndarray:
         """[question, vocabulary]. The prefix is computed once."""
         self._llama.llama_memory_clear(self._memory, False)
-        shared, rows = self._settings["n_seq_max"] - 1, []
+        shared = self._settings["n_seq_max"] - 1
+        rows = []
         self._run((token, position, shared, False) for position, token in enumerate(prefix))
         for first in range(0, len(questions), shared):
             group = questions[first : first + shared]
@@ -120,7 +122,9 @@ class LlamaEngine:
         return [int(row.argmax()) for row in self._run(entries)]
 
     def _run(self, entries: Iterable[_Entry]) -> list[np.ndarray]:
-        batch, rows, entries = self._batch, [], list(entries)
+        batch = self._batch
+        rows = []
+        entries = list(entries)
         for first in range(0, len(entries), _BATCH):
             chunk = entries[first : first + _BATCH]
             batch.n_tokens = len(chunk)
@@ -143,7 +147,8 @@ class TunedLlamaEngine(LlamaEngine):
 
     def __init__(self, path: str, threads: int, kv_tokens: int, thin_path: str) -> None:
         super().__init__(path, threads, kv_tokens)
-        self._paths, self._sizes = (thin_path, path), (threads, kv_tokens)
+        self._paths = (thin_path, path)
+        self._sizes = (threads, kv_tokens)
 
     def settings(self) -> str:
         return f"{super().settings()}; long decode also with {_LONE_SEQUENCE}"

@@ -19,7 +19,9 @@ class RemoteEngine:
     """Passes each method call on as a line of JSON."""
 
     def __init__(self, process: "subprocess.Popen[str]", log: IO[str]) -> None:
-        self.pid, self._process, self._log = process.pid, process, log
+        self.pid = process.pid
+        self._process = process
+        self._log = log
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return lambda *arguments: self.ask(method, *arguments)

@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if not importlib.util.find_spec("llama_cpp"):
         sys.exit("This needs llama.cpp: pip install --no-binary llama-cpp-python llama-cpp-python")
-    source, twin = download_source(args.source), ensure_twin(args.source)
+    source = download_source(args.source)
+    twin = ensure_twin(args.source)
     tokenizer = saved_tokenizer(twin)
     material = load_material(ensure_data(args.data_dir), tokenizer, args.tokens, args.questions)
 
@@ -47,9 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"{args.source}, a stand-in, against its bfloat16 weights computed in float32.")
     print("| Format | Mean KL | Median KL | Same MMLU answer | Mean error of the letters |")
     print("| --- | --- | --- | --- | --- |")
-    means, agreed = {}, {}
+    means = {}
+    agreed = {}
     for name, found in predictions.items():
-        values, error = torch.cat(by_position[name]), (found.letters - letters).abs().mean()
+        values = torch.cat(by_position[name])
+        error = (found.letters - letters).abs().mean()
         means[name] = values.mean()
         agreed[name] = int((found.letters.argmax(1) == letters.argmax(1)).sum())
         cells = f"{means[name]:.4f} | {values.median():.4f} | {agreed[name]} of {len(letters)}"

@@ -51,5 +51,6 @@ def divergences(truth: Tensor, logprobs: Tensor, ids: Tensor) -> Tensor:
         rest = (1 - chosen.double().exp().sum(1, keepdim=True)).clamp(min=1e-6)
         return torch.cat([chosen.double(), rest.log()], dim=1)
 
-    p, q = with_rest(truth.gather(1, ids)), with_rest(logprobs)
+    p = with_rest(truth.gather(1, ids))
+    q = with_rest(logprobs)
     return (p.exp() * (p - q)).sum(1)

@@ -56,14 +56,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def soak(server: Server, traffic: Traffic, minutes: float) -> dict[str, Any]:
-    stop, end = threading.Event(), time.monotonic() + 60 * minutes
+    stop = threading.Event()
+    end = time.monotonic() + 60 * minutes
     clients = [
         threading.Thread(target=traffic.send_until, args=(stop, seed), daemon=True)
         for seed in range(_CLIENTS)
     ]
     for client in clients:
         client.start()
-    memory, filled = [], {"global": 0, "sliding": 0}
+    memory = []
+    filled = {"global": 0, "sliding": 0}
     try:
         while not stop.wait(0.5) and time.monotonic() < end:
             memory.append(_resident_bytes(server))

@@ -13,7 +13,8 @@ from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.random_vision import IMAGE_TOKEN_ID, vision_config, write_vision_model
 from sglang_cohere.evals.reference import Reference
 
-WINDOW, CONTEXT = 48, 4096
+WINDOW = 48
+CONTEXT = 4096
 ADAPTERS = ("first", "second", "third")
 _TEXT = {**SMALL, "sliding_window": WINDOW, "max_position_embeddings": CONTEXT}
 _TOWER = {"hidden_size": 40, "intermediate_size": 70, "num_hidden_layers": 2}
@@ -26,7 +27,8 @@ class SoakModel:
 
         config = vision_config("cohere2_vision", _TEXT, _TOWER, 92)
         self.path = write_vision_model(folder / "model", config)
-        self.processor, self._lock = AutoProcessor.from_pretrained(self.path), threading.Lock()
+        self.processor = AutoProcessor.from_pretrained(self.path)
+        self._lock = threading.Lock()
         self.references = {name: Reference(self.path) for name in (None, *ADAPTERS)}
         for seed, name in enumerate(ADAPTERS):
             write_and_merge_adapter(self.path / name, self.references[name].model, seed)
@@ -37,11 +39,13 @@ class SoakModel:
         """The largest error among the logprobs of a reply's tokens."""
         with self._lock:
             inputs = self.processor(images=images or None, text=text, return_tensors="pt")
-            prompt, rows = inputs["input_ids"][0].tolist(), reply["output_token_logprobs"]
+            prompt = inputs["input_ids"][0].tolist()
+            rows = reply["output_token_logprobs"]
             written = [token for _, token, _ in rows]
             # A random model may write the image token, which transformers would take for a patch.
             written = written[: [*written, IMAGE_TOKEN_ID].index(IMAGE_TOKEN_ID) + 1]
-            reference, tiles = self.references[adapter], inputs.get("pixel_values")
+            reference = self.references[adapter]
+            tiles = inputs.get("pixel_values")
             expected = reference.logprobs((prompt + written)[:-1], tiles)[len(prompt) - 1 :]
         found = torch.tensor([logprob for logprob, _, _ in rows[: len(written)]])
         # The second term shows a token that was not the likeliest.

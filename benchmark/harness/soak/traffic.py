@@ -12,7 +12,8 @@ import requests
 from harness.soak.model import ADAPTERS, CONTEXT, WINDOW, SoakModel
 from sglang_cohere.evals.pictures import data_url, picture
 
-GLOBAL_POOL, SLIDING_POOL = 2000, 800
+GLOBAL_POOL = 2000
+SLIDING_POOL = 800
 LARGEST_ERROR = 1e-3
 # Far longer than a full queue takes to drain.
 _HANG_SECONDS = 180
@@ -36,8 +37,11 @@ class Traffic:
     """Short and long requests take turns, so that each pool gets to fill first."""
 
     def __init__(self, url: str, model: SoakModel, checked_share: float) -> None:
-        self._url, self._model, self._checked_share = f"{url}/generate", model, checked_share
-        self._started, self._lock = time.monotonic(), threading.Lock()
+        self._url = f"{url}/generate"
+        self._model = model
+        self._checked_share = checked_share
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
         self.counts: collections.Counter[str] = collections.Counter()
         self.faults: list[str] = []
         self.largest_error = 0.0

@@ -37,11 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 when a target is missed."""
     args = _parser().parse_args(argv)
     claim_cores(rank=0, ranks=1)  # The same threads as a server takes.
-    spec, whole = parse_spec(_SHAPES[args.shape]), args.shape == "r7b"
+    spec = parse_spec(_SHAPES[args.shape])
+    whole = args.shape == "r7b"
     long_rounds = int(args.shape == "r7b-8") if args.long_rounds is None else args.long_rounds
     # At full size only one engine fits in memory.
     plan = Plan(spec, args.rounds, long_rounds, args.steps, one_at_a_time=whole)
-    lineup, report = _lineup(args), Report(args.shape, describe_machine())
+    lineup = _lineup(args)
+    report = Report(args.shape, describe_machine())
     print(", ".join(f"{key} {value}" for key, value in report.machine.items()))
     print(f"{args.shape} with random weights. Tokens a second: median (range).")
     for peer in lineup.absent_peers():

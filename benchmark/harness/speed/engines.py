@@ -25,7 +25,9 @@ class ServerEngine(CachingEngine):
     """Timed at the client, so HTTP, scheduling and sampling all count."""
 
     def __init__(self, server: Server, settings: str) -> None:
-        self.server, self.pid, self._settings = server, server.pid, settings
+        self.server = server
+        self.pid = server.pid
+        self._settings = settings
 
     def settings(self) -> str:
         return self._settings
@@ -66,7 +68,8 @@ class Lineup:
 
     def starters(self, width: str) -> Mapping[str, Starter]:
         """Ours first, then the peers that have this width."""
-        path, common = self.checkpoint, (torch.get_num_threads(), KV_TOKENS)
+        path = self.checkpoint
+        common = (torch.get_num_threads(), KV_TOKENS)
         peers = [peer for peer in self.peers if peer not in self.absent_peers()]
         starters: dict[str, Starter] = {OURS: functools.partial(our_server, path, width)}
         for kind in _llama_kinds(width, self.llama_int4) if "llama.cpp" in peers else ():

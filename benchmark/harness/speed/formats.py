@@ -26,7 +26,9 @@ from sglang_cohere.evals.random_model import R7B_EIGHTH, write_random_model
 from sglang_cohere.weights.cache import cache_folder
 
 MIN_SHARE = 0.85
-_HIDDEN, _KEYS, _MLP = 4096, 1024, 14336
+_HIDDEN = 4096
+_KEYS = 1024
+_MLP = 14336
 _PROMPT_TOKENS = 192
 
 
@@ -57,7 +59,8 @@ class Layer:
             self.bytes += math.prod(shape) * bits / 8
 
     def timer(self, tokens: int) -> Callable[[], float]:
-        x, joined = torch.randn(tokens, _HIDDEN), torch.randn(tokens, _HIDDEN + _MLP).bfloat16()
+        x = torch.randn(tokens, _HIDDEN)
+        joined = torch.randn(tokens, _HIDDEN + _MLP).bfloat16()
         into = {name: torch.zeros(tokens, self._first.parts[name].outputs) for name in "qkv"}
         first = self._first.bind(x, {**into, "mlp": joined[:, _HIDDEN:]})
         second = self._second.bind(joined, {"x": torch.zeros_like(x)})

@@ -81,7 +81,8 @@ def measure_limits() -> Limits:
 
 def _read_bandwidth() -> float:
     memory = _probe_memory()
-    start, lines = ctypes.c_void_p(memory.data_ptr()), ctypes.c_int64(_PROBE_BYTES // 64)
+    start = ctypes.c_void_p(memory.data_ptr())
+    lines = ctypes.c_int64(_PROBE_BYTES // 64)
     ways: list[Callable[[], object]] = [
         functools.partial(_probe().read_all, start, lines, streams, ahead, torch.get_num_threads())
         for streams, ahead in itertools.product((1, 2, 4, 8), (0, 32))
@@ -94,7 +95,8 @@ def _matrix_rate(dtype: torch.dtype) -> float:
     rates = []
     multiply, result = (torch._int_mm, torch.int32) if dtype == torch.int8 else (torch.mm, dtype)
     for m, k, n in _MATRIX_SHAPES:
-        x, weight = torch.randn(m, k).to(dtype), torch.randn(n, k).to(dtype)
+        x = torch.randn(m, k).to(dtype)
+        weight = torch.randn(n, k).to(dtype)
         for right in (weight.T, weight.T.contiguous()):
             product = functools.partial(multiply, x, right, out=torch.zeros(m, n, dtype=result))
             rates.append(2 * m * k * n / _median_seconds(product))
@@ -120,7 +122,8 @@ def _probe_memory() -> torch.Tensor:
 @functools.cache
 def _probe() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("read_probe.cpp"), f"{folder}/probe.so"
+        source = Path(__file__).with_name("read_probe.cpp")
+        library = f"{folder}/probe.so"
         flags = ["-O2", "-fopenmp", "-fPIC", "-shared"]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
         return ctypes.CDLL(library)

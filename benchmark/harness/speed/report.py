@@ -59,7 +59,9 @@ class Report:
 
 
 def table(result: WidthResult, spec: ModelSpec) -> str:
-    cells, limit, ratios = result.cells, result.limit, result.ratios()
+    cells = result.cells
+    limit = result.limit
+    ratios = result.ratios()
     rows = [[result.width, *cells, "peak GB", "start, s"], ["---"] * (len(cells) + 3)]
     for name, engine in result.engines.items():
         speeds = (_spread(engine.speeds.get(cell, [])) for cell in cells)

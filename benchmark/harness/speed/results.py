@@ -21,10 +21,12 @@ SHARE_TARGETS = {
     "int4": {PREFILL: 0.70, ONE_STREAM: 0.65, MANY_STREAMS: 0.55},
 }
 # A peer above this share of the limit leaves little to gain, so nearly matching it is enough.
-HIGH_SHARE, NEARLY = 0.8, 0.97
+HIGH_SHARE = 0.8
+NEARLY = 0.97
 MEAN_RATIO = 1.5
 # With integer weights, these cells should reach this ratio or the high share.
-INTEGER_RATIO, INTEGER_CELLS = 2, (PREFILL, LONG_PREFILL, MANY_STREAMS, MMLU)
+INTEGER_RATIO = 2
+INTEGER_CELLS = (PREFILL, LONG_PREFILL, MANY_STREAMS, MMLU)
 MEMORY_RATIO = 1.1
 # The share of the limit that one stream of an MoE model should reach, at any width.
 EXPERTS_SHARE = 0.65
@@ -82,17 +84,20 @@ class WidthResult:
     def misses(self, spec: ModelSpec) -> list[str]:
         if spec.experts:
             return [f"{self.width}, {miss}" for miss in self._misses_with_experts(spec)]
-        missed, ratios = [], self.ratios()
+        missed = []
+        ratios = self.ratios()
         for cell, target in SHARE_TARGETS[self.width].items():
             if (share := self.share(spec, cell)) < target:
                 missed.append(f"{cell}: {share:.0%} of the limit, not {target:.0%}")
         for cell, ratio in ratios.items():
             peer = str(self.best_peer(cell))
-            least = NEARLY if self.share(spec, cell, peer) > HIGH_SHARE else 1
+            minimum = NEARLY if self.share(spec, cell, peer) > HIGH_SHARE else 1
             if self.width != "bf16" and cell in INTEGER_CELLS:
-                least = max(least, min(INTEGER_RATIO, HIGH_SHARE / self.share(spec, cell, peer)))
-            if ratio < least:
-                missed.append(f"{cell}: {ratio:.2f} times {peer}, not {least:.2f}")
+                minimum = max(
+                    minimum, min(INTEGER_RATIO, HIGH_SHARE / self.share(spec, cell, peer))
+                )
+            if ratio < minimum:
+                missed.append(f"{cell}: {ratio:.2f} times {peer}, not {minimum:.2f}")
         if ratios and (mean := statistics.geometric_mean(ratios.values())) < MEAN_RATIO:
             missed.append(f"geometric mean: {mean:.2f} times the best peer, not {MEAN_RATIO}")
         if self.idle_bytes and self.memory_ratio() > MEMORY_RATIO:

@@ -14,7 +14,8 @@ from sglang_cohere.evals.loads import LONG_LOADS, PREFILL, SHORT_LOADS, Engine, 
 from sglang_cohere.spec import ModelSpec
 
 # A peer that prefills this many times slower than we do could take hours. It gets one short round.
-_HOPELESS, _HOPELESS_STEPS = 6, 4
+_HOPELESS = 6
+_HOPELESS_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def _start(
     stack: contextlib.ExitStack, starter: Starter, name: str, result: WidthResult
 ) -> tuple[Engine, PeakMemory]:
     print(f"{result.width}: starting {name}", file=sys.stderr)
-    memory, started = PeakMemory(), time.perf_counter()
+    memory = PeakMemory()
+    started = time.perf_counter()
     stack.enter_context(memory.watching())
     engine = stack.enter_context(starter())
     engine.prefill_and_decode([[3, 4, 5, 6]], 0)
@@ -78,7 +80,8 @@ def _take_turns(
     result: WidthResult,
 ) -> None:
     def keeps_up(name: str) -> bool:
-        theirs, ours = result.engines[name], result.engines[OURS]
+        theirs = result.engines[name]
+        ours = result.engines[OURS]
         return not theirs.speeds or theirs.median(PREFILL) * _HOPELESS > ours.median(PREFILL)
 
     names = [name for name in engines if keeps_up(name)]

@@ -35,7 +35,8 @@ class ActionReader:
         self.declined = False
         """Whether the model said that it needs no tool."""
         self._call: _CallReader | None = None
-        self._depth, self._is_prose = 0, False
+        self._depth = 0
+        self._is_prose = False
 
     def feed(self, text: str) -> list[Event]:
         events: list[Event] = []
@@ -47,7 +48,8 @@ class ActionReader:
             in_string = self.strings.step(character)
             if not self._call:
                 if character == "{":
-                    self._call, self._depth = _CallReader(), 1
+                    self._call = _CallReader()
+                    self._depth = 1
                 continue
             if not in_string:
                 self._depth += (character in "{[") - (character in "}]")
@@ -60,7 +62,9 @@ class ActionReader:
         return events + (self._call.flush() if self._call else [])
 
     def finish(self, is_closed: bool = False) -> list[Event]:
-        call, self._call, self._depth = self._call, None, 0
+        call = self._call
+        self._call = None
+        self._depth = 0
         if not call:
             return []
         events = call.finish(is_closed)
@@ -83,7 +87,8 @@ class _CallReader:
     def add(self, character: str) -> None:
         if self._awaits_value and not character.isspace():
             self._is_streaming = character == "{" and self._wants_arguments and self._is_announced
-            self._sent, self._awaits_value = len(self._raw), False
+            self._sent = len(self._raw)
+            self._awaits_value = False
         self._raw.append(character)
 
     def punctuate(self, character: str) -> list[Event]:
@@ -93,9 +98,11 @@ class _CallReader:
             self._member_start = len(self._raw)
             return events
         if not self._has_key:
-            self._key, self._has_key = _loads(self._since(self._member_start)), True
+            self._key = _loads(self._since(self._member_start))
+            self._has_key = True
             self._raw.append(character)
-            self._value_start, self._awaits_value = len(self._raw), True
+            self._value_start = len(self._raw)
+            self._awaits_value = True
         else:
             self.add(character)
         return []
@@ -104,7 +111,8 @@ class _CallReader:
         """The arguments that are new. Space at their end waits, since it may lie outside them."""
         if not self._is_streaming or self._raw[-1].isspace():
             return []
-        text, self._sent = self._since(self._sent), len(self._raw)
+        text = self._since(self._sent)
+        self._sent = len(self._raw)
         return [CallArguments(text)] if text else []
 
     def finish(self, is_closed: bool) -> list[Event]:
@@ -131,7 +139,8 @@ class _CallReader:
         value = self._since(self._value_start).strip() if self._has_key else ""
         events: list[Event] = []
         if self._is_streaming:
-            self._arguments, rest = value, self._since(self._sent).rstrip()
+            self._arguments = value
+            rest = self._since(self._sent).rstrip()
             events = [CallArguments(rest)] if rest else []
         elif self._wants_arguments:
             self._arguments = _as_object(value)
@@ -142,7 +151,10 @@ class _CallReader:
                 events = [CallStart(name), *map(CallArguments, filter(None, [self._arguments]))]
         elif self._key != "tool_call_id" and (member := self._since(self._member_start).strip()):
             self._strays.append(member)
-        self._key, self._has_key, self._awaits_value, self._is_streaming = None, False, False, False
+        self._key = None
+        self._has_key = False
+        self._awaits_value = False
+        self._is_streaming = False
         return events
 
     def _since(self, start: int) -> str:

@@ -9,7 +9,8 @@ import cohere_melody
 
 from sglang_cohere.chat.events import Channel, Citation
 
-_OPENERS, _CLOSERS = ("<co>", "<co: "), ("</co>", "</co: ")
+_OPENERS = ("<co>", "<co: ")
+_CLOSERS = ("</co>", "</co: ")
 
 
 def is_citation_tag(tag: str) -> bool:
@@ -24,7 +25,8 @@ class Spans:
     """Counts one channel's text, and remembers the span that is open in it."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel, self._length = channel, 0
+        self._channel = channel
+        self._length = 0
         self._span: list[str] | None = None
 
     def add(self, text: str) -> None:
@@ -33,7 +35,8 @@ class Spans:
             self._span.append(text)
 
     def tag(self, tag: str) -> list[Citation]:
-        text, opens = "".join(self._span or ()), tag.startswith(_OPENERS)
+        text = "".join(self._span or ())
+        opens = tag.startswith(_OPENERS)
         self._span = [] if opens else None
         if opens or not text or not (sources := _sources_of(tag)):
             return []

@@ -73,9 +73,9 @@ class Conversation:
     def __post_init__(self) -> None:
         if not self.messages:
             raise ValueError("messages cannot be empty.")
-        for name, most in (("documents", MAX_DOCUMENTS), ("tools", MAX_TOOLS)):
-            if (count := len(getattr(self, name))) > most:
-                raise ValueError(f"The request has {count} {name}; the limit is {most}.")
+        for name, limit in (("documents", MAX_DOCUMENTS), ("tools", MAX_TOOLS)):
+            if (count := len(getattr(self, name))) > limit:
+                raise ValueError(f"The request has {count} {name}; the limit is {limit}.")
         if self.tool_choice == "required" and not self.tools:
             raise ValueError("tool_choice asks for a call, but the request has no tools.")
         if self.tool_choice == "required" and self.has_own_grammar:

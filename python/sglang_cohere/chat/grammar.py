@@ -29,7 +29,9 @@ def grammar_for(
     conversation: Conversation, generation: Generation, opened_by: str | None, may_think: bool
 ) -> Format | None:
     """None where nothing is constrained. `opened_by` is the marker that the prompt left open."""
-    tools, choice, schema = conversation.tools, conversation.tool_choice, conversation.json_schema
+    tools = conversation.tools
+    choice = conversation.tool_choice
+    schema = conversation.json_schema
     thinks = opened_by == START_THINKING or (may_think and opened_by is None)
     limits_calls = (
         choice != "auto" or not conversation.parallel_calls or any(t.strict for t in tools)
@@ -69,7 +71,8 @@ def _answer(schema: dict[str, Any] | None, generation: Generation, opened_by: st
 
 
 def _action(conversation: Conversation, generation: Generation) -> Format:
-    is_old, is_forced = generation == Generation.COMMAND_R, conversation.tool_choice == "required"
+    is_old = generation == Generation.COMMAND_R
+    is_forced = conversation.tool_choice == "required"
     tools = [tool for tool in conversation.tools if conversation.named_tool in (None, tool.name)]
     if is_old and not is_forced:
         tools.append(Tool("directly-answer", "", _ANY_OBJECT))
@@ -85,10 +88,8 @@ def _action(conversation: Conversation, generation: Generation) -> Format:
 
 
 def _call(name: str, schema: dict[str, Any], is_old: bool) -> Format:
-    named, arguments = (
-        f'"tool_name": {json.dumps(name, ensure_ascii=False)},',
-        _json({**_ANY_OBJECT, **schema}),
-    )
+    named = f'"tool_name": {json.dumps(name, ensure_ascii=False)},'
+    arguments = _json({**_ANY_OBJECT, **schema})
     if is_old:
         return _sequence(f'\n    {{\n        {named}\n        "parameters": ', arguments, "\n    }")
     number = {"type": "regex", "pattern": "[0-9]{1,4}"}

@@ -50,14 +50,18 @@ class Labels:
         return self._show(start)
 
     def _open(self, label: str, rest: str) -> str:
-        self._line_start, self._skips_space, self._gap = None, label not in _NOT_SHOWN, []
+        self._line_start = None
+        self._skips_space = label not in _NOT_SHOWN
+        self._gap = []
         self._is_hidden = label in _NOT_SHOWN
         if self._is_hidden:
             return ""
         if label == _DRAFT:
             self._draft = [] if self._draft is None else [*self._draft, "\n"]
             return ""
-        marker, draft, self._draft = _MARKERS.get(label, START_ACTION), self._draft, None
+        marker = _MARKERS.get(label, START_ACTION)
+        draft = self._draft
+        self._draft = None
         self._is_answering = marker == START_RESPONSE
         kept = START_RESPONSE + "".join(draft) if draft and not self._is_answering else ""
         return kept + marker + self._show(rest)
@@ -69,7 +73,9 @@ class Labels:
         if text.isspace():
             self._gap += [] if self._skips_space else [text]
             return ""
-        text, self._gap, self._skips_space = "".join(self._gap) + text, [], False
+        text = "".join(self._gap) + text
+        self._gap = []
+        self._skips_space = False
         if self._draft is None:
             return text
         self._draft.append(text)

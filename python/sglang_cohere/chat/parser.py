@@ -31,14 +31,16 @@ class ReplyFormat:
 
 class ReplyParser:
     def __init__(self, reply_format: ReplyFormat) -> None:
-        self._format, self._held = reply_format, ""
+        self._format = reply_format
+        self._held = ""
         self._markers = reply_format.controls | {*OPENERS, *CLOSERS, END_OF_TURN}
         self._labels = Labels() if reply_format.has_labels else None
         self._spans: dict[Channel, Spans] = {
             "thinking": Spans("thinking"),
             "answer": Spans("answer"),
         }
-        self._block, self._action = reply_format.opened_by, ActionReader()
+        self._block = reply_format.opened_by
+        self._action = ActionReader()
         self._json = JsonStrings()
         # Outside any block, space is text only between two pieces of text.
         self._gap: list[str] = []
@@ -76,7 +78,9 @@ class ReplyParser:
         if marker not in OPENERS and marker not in CLOSERS:
             return []
         events = self._end_action()
-        self._block, self._gap, self._after_marker = marker if marker in OPENERS else None, [], True
+        self._block = marker if marker in OPENERS else None
+        self._gap = []
+        self._after_marker = True
         return events
 
     def _text(self, text: str) -> list[Event]:
@@ -96,7 +100,8 @@ class ReplyParser:
         return events
 
     def _flush_gap(self) -> list[Event]:
-        gap, self._gap = "".join(self._gap), []
+        gap = "".join(self._gap)
+        self._gap = []
         return self._counted([Text("answer", gap)]) if gap else []
 
     def _end_action(self) -> list[Event]:

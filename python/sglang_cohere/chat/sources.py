@@ -12,7 +12,8 @@ def calls_answered(conversation: Conversation) -> dict[int, int]:
     Clients reuse ids from turn to turn, so the latest call with the id counts.
     """
     numbers: dict[str | None, list[int]] = {}
-    answered, count = {}, 0
+    answered = {}
+    count = 0
     for place, message in enumerate(conversation.messages):
         for call in message.calls:
             numbers[call.id] = []

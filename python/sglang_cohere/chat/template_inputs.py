@@ -15,7 +15,9 @@ _OLD_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "
 def messages_for(
     conversation: Conversation, template: Template, generation: Generation
 ) -> list[dict[str, Any]]:
-    answered, messages, calls = calls_answered(conversation), list[dict[str, Any]](), 0
+    answered = calls_answered(conversation)
+    messages = list[dict[str, Any]]()
+    calls = 0
     first_number = int(bool(conversation.documents))
     for place, message in enumerate(conversation.messages):
         entry: dict[str, Any] = {"role": message.role, "content": _content(message, template)}
@@ -106,7 +108,9 @@ def _content(message: Message, template: Template) -> Any:
 
 
 def _tool(tool: Tool, template: Template, generation: Generation) -> dict[str, Any]:
-    name, description, parameters = tool.name, tool.description, tool.parameters
+    name = tool.name
+    description = tool.description
+    parameters = tool.parameters
     if template.leaves_quotes_bare:
         name, description = (json.dumps(t, ensure_ascii=False)[1:-1] for t in (name, description))
     if generation == Generation.COMMAND_R:

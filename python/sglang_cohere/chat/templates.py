@@ -27,7 +27,8 @@ class Template:
     """Checkpoints of one generation differ, so each trait is found by rendering a sample."""
 
     def __init__(self, text: str, special_tokens: Mapping[str, Any]) -> None:
-        self.text, self._special_tokens = text, special_tokens
+        self.text = text
+        self._special_tokens = special_tokens
         self.reacts_to = functools.cache(self._reacts_to)
 
     def render(

@@ -60,5 +60,6 @@ class PromptTokenizer:
         """The same tokenizer, with no added tokens."""
         backend = self._tokenizer.backend_tokenizer
         plain = Tokenizer(backend.model)
-        plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        plain.normalizer = backend.normalizer
+        plain.pre_tokenizer = backend.pre_tokenizer
         return plain

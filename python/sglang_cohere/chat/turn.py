@@ -52,12 +52,16 @@ class TurnMaker:
     ) -> None:
         """`image_tokens` are the template's placeholder for an image, and the model's token."""
         self._templates = Templates(stored_templates, tokenizer.special_tokens_map)
-        self.generation, self.tokenizer = self._templates.generation, PromptTokenizer(tokenizer)
-        self._context_length, self._image_tokens = context_length, image_tokens
+        self.generation = self._templates.generation
+        self.tokenizer = PromptTokenizer(tokenizer)
+        self._context_length = context_length
+        self._image_tokens = image_tokens
 
     def prepare(self, conversation: Conversation) -> Turn:
         """Raises ValueError for what this model's templates cannot express."""
-        is_old, shown, answer_ids = self.generation == Generation.COMMAND_R, conversation, None
+        is_old = self.generation == Generation.COMMAND_R
+        shown = conversation
+        answer_ids = None
         has_results = any(message.role == "tool" for message in conversation.messages)
         offers_tools = bool(conversation.tools) and conversation.tool_choice != "none"
         if is_old and not offers_tools:

@@ -14,7 +14,8 @@ from sglang_cohere.evals.server import serve
 from sglang_cohere.evals.twin import DEFAULT_SOURCE, ensure_twin, source_of
 
 _CHAT_PROMPT = "In one sentence, why is the sky blue?"
-_MMLU_QUESTIONS, _MMLU_SUBJECTS = 20, 4
+_MMLU_QUESTIONS = 20
+_MMLU_SUBJECTS = 4
 _CHANCE = 25
 _BETTER_STAND_IN = (
     "For a stand-in that scores well above chance (a 3.4 GB download, and 10 GB of disk), run:\n"

@@ -54,7 +54,8 @@ def make_plan(args: argparse.Namespace) -> dict[str, Any]:
     memory = args.memory / args.devices if args.cpu else args.memory
     reserve = args.reserve or _reserve(args, deployment, memory, length)
     room = int((memory - reserve) * GIB)
-    requests, stages = deployment.requests_that_fit(length, room), deployment.stages
+    requests = deployment.requests_that_fit(length, room)
+    stages = deployment.stages
     return {
         "length": length,
         "requests": requests,

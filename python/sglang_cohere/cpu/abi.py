@@ -14,7 +14,8 @@ CACHE_DTYPES = DTYPES | FP8_DTYPES
 FACTOR_DTYPES = DTYPES | {torch.float8_e4m3fn: 3, torch.int8: 5}
 # The kernels' dtype for integer codes of each width in bits.
 INTEGER_DTYPES = {8: 5, 4: 6, 5: 7, 6: 8}
-TABLE_DTYPE, FINE_TABLE_DTYPE = 9, 10
+TABLE_DTYPE = 9
+FINE_TABLE_DTYPE = 10
 
 
 class Epilogue(enum.IntEnum):
@@ -154,7 +155,9 @@ def rows_of(
     dtypes: Mapping[torch.dtype, int] = DTYPES,
 ) -> Rows:
     """Describes a matrix for the kernels, after checking it and any sizes given."""
-    shape, strides, dtype = tensor.shape, tensor.stride(), dtypes.get(tensor.dtype)
+    shape = tensor.shape
+    strides = tensor.stride()
+    dtype = dtypes.get(tensor.dtype)
     if len(shape) != 2 or (strides[1] != 1 and shape[1] > 1) or dtype is None or not tensor.is_cpu:
         raise ValueError(
             "The kernels need a floating-point CPU matrix with contiguous rows, not "

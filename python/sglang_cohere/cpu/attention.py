@@ -36,12 +36,15 @@ class PagedBatch:
     @functools.cached_property
     def requests(self) -> Tensor:
         """The `Request` structures of csrc/abi.h."""
-        rows, first_query, first_slot = [], 0, 0
+        rows = []
+        first_query = 0
+        first_slot = 0
         for keys, queries, start in zip(self.keys, self.queries, self.starts, strict=True):
             if not 0 <= queries <= keys or start < 0:
                 raise ValueError(f"A request has {queries} queries for {keys} keys from {start}.")
             rows.append((first_query, queries, first_slot, keys, start))
-            first_query, first_slot = first_query + queries, first_slot + keys
+            first_query = first_query + queries
+            first_slot = first_slot + keys
         return torch.tensor(rows, dtype=torch.int64)
 
 
@@ -61,7 +64,9 @@ def attend(
     The cache holds keys and values divided by `cache_scales`.
     """
     capacity, kv_width = cache[0].shape
-    width, query_count, new_count = queries.shape[1], sum(batch.queries), len(batch.new_slots)
+    width = queries.shape[1]
+    query_count = sum(batch.queries)
+    new_count = len(batch.new_slots)
     if head_dim % 2 or head_dim > MAX_HEAD_DIM or kv_width % head_dim or width % kv_width:
         raise ValueError(
             f"Cannot attend with {width} query and {kv_width} key values in heads of {head_dim}."
@@ -110,7 +115,9 @@ def attend_within_tiles(
 ) -> Tensor:
     """Each run of `patches` rows of the queries, keys and values sees all of itself."""
     q, k, v = heads
-    slots, out, sizes = torch.arange(len(q)), torch.empty_like(q), [patches] * (len(q) // patches)
+    slots = torch.arange(len(q))
+    out = torch.empty_like(q)
+    sizes = [patches] * (len(q) // patches)
     batch = PagedBatch(slots, slots[:0], sizes, sizes, [0] * len(sizes), None, both_ways=True)
     attend(library, batch, q, (k[:0], v[:0]), (k, v), head_dim, head_dim**-0.5, out)
     return out

@@ -47,7 +47,9 @@ class PackedExperts(nn.Module):
         self, spec: ExpertsSpec, storage: Storage, hidden: int, held: range, columns: range
     ) -> None:
         super().__init__()
-        self._spec, self._hidden, self._columns = spec, hidden, slice(columns.start, columns.stop)
+        self._spec = spec
+        self._hidden = hidden
+        self._columns = slice(columns.start, columns.stop)
         self._width = len(columns)
         self._described: abi.Experts | None = None
         # Rounding the router would change which experts a token gets.
@@ -61,7 +63,8 @@ class PackedExperts(nn.Module):
     def bind(self, x: Tensor, norm: Norm, keep_residual: bool = True) -> Callable[[], None]:
         """A call that adds the experts' results for norm(x) to x, or else replaces x by them."""
         rows = abi.rows_of(x, None, self._hidden, {torch.float32: abi.DTYPES[torch.float32]})
-        normalise, library = describe_norm(norm, 1, self._hidden), self.gate.pieces()[0].library
+        normalise = describe_norm(norm, 1, self._hidden)
+        library = self.gate.pieces()[0].library
 
         def run(_: object = (x, norm)) -> None:
             described = self._described = self._described or self._describe()
@@ -75,8 +78,10 @@ class PackedExperts(nn.Module):
             expert.balance(sample[-_SAMPLE_TOKENS:])
 
     def _expert(self, storage: Storage) -> PackedExpert:
-        expert, mine = PackedExpert(storage, self._hidden, self._width), self._columns
-        first, second = expert.gate_up_proj, expert.down_proj
+        expert = PackedExpert(storage, self._hidden, self._width)
+        mine = self._columns
+        first = expert.gate_up_proj
+        second = expert.down_proj
         first.weight.weight_loader = self._loader(
             lambda rows, half: first.write(rows[mine], "mlp", half=half)
         )
@@ -93,7 +98,8 @@ class PackedExperts(nn.Module):
         return load
 
     def _describe(self) -> abi.Experts:
-        spec, experts = self._spec, (abi.Expert * self._spec.count)()
+        spec = self._spec
+        experts = (abi.Expert * self._spec.count)()
         for index, expert in self.experts.items():
             experts[int(index)] = expert.describe()
         (router,) = self.gate.pieces()

@@ -77,7 +77,8 @@ def attend(
 
 def rotate_groups(x: Tensor, group: int) -> Tensor:
     """The Hadamard transform of each group of inputs, after padding to whole groups."""
-    hadamard, pair = torch.ones(1, 1), torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    hadamard = torch.ones(1, 1)
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
     while len(hadamard) < group:
         hadamard = torch.kron(pair, hadamard)
     return (_in_groups(x, group) @ hadamard.double()).flatten(1)

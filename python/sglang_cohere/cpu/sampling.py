@@ -21,7 +21,8 @@ def draw_tokens(
     seeds: Tensor | None = None,
 ) -> Tensor:
     """One token per row. With no `seeds`, the randomness comes from PyTorch's generator."""
-    rows, probabilities = len(probabilities), probabilities.float()
+    rows = len(probabilities)
+    probabilities = probabilities.float()
     if seeds is None:
         seeds = torch.randint(2**_SEED_BITS, (rows,))
     # The `Draw` structures of csrc/abi.h.

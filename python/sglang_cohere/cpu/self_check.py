@@ -45,7 +45,8 @@ def _comparisons(library: Library, trusted: Library) -> Iterator[tuple[str, Tens
     generator = torch.Generator().manual_seed(0)
     for name, matrix in _coded_matrices(library, generator):
         for tokens in (1, 29):
-            x, out = _normal(generator, tokens, 150), _empty(tokens, 70)
+            x = _normal(generator, tokens, 150)
+            out = _empty(tokens, 70)
             matrix.multiply(x, {"y": out})
             expected = x @ matrix.read(torch.arange(70)).T
             yield f"a product of {tokens} tokens in {name}", out, expected, _CODED_TOLERANCE

@@ -50,7 +50,8 @@ class Client:
         self._send("POST", "/flush_cache?timeout=60", None)
 
     def _send(self, method: str, route: str, body: dict[str, Any] | None) -> requests.Response:
-        url, timeout = self.url + route, (_CONNECT_SECONDS, _REPLY_SECONDS)
+        url = self.url + route
+        timeout = (_CONNECT_SECONDS, _REPLY_SECONDS)
         try:
             response = requests.request(
                 method, url, json=body, headers=self._headers, timeout=timeout

@@ -19,8 +19,12 @@ class Engine(Protocol):
         """The seconds for one token after each question, all of which follow the prefix."""
 
 
-PREFILL, ONE_STREAM, MANY_STREAMS = "prefill 512", "decode, 1 stream", "decode, 16 streams"
-LONG_PREFILL, LONG_DECODE, MMLU = "prefill 8k", "decode at 8k", "MMLU"
+PREFILL = "prefill 512"
+ONE_STREAM = "decode, 1 stream"
+MANY_STREAMS = "decode, 16 streams"
+LONG_PREFILL = "prefill 8k"
+LONG_DECODE = "decode at 8k"
+MMLU = "MMLU"
 CELLS = (PREFILL, ONE_STREAM, MANY_STREAMS, LONG_PREFILL, LONG_DECODE, MMLU)
 STREAMS = {ONE_STREAM: 1, MANY_STREAMS: 16, LONG_DECODE: 1}
 # Room for the longest load.
@@ -38,11 +42,13 @@ class Load:
 
     def time(self, engine: Engine, vocab_size: int, steps: int, seed: int) -> dict[str, float]:
         """Tokens a second, by cell. A shared prefix counts once."""
-        generator, tokens = random.Random(f"{self} {seed}"), range(3, vocab_size)
+        generator = random.Random(f"{self} {seed}")
+        tokens = range(3, vocab_size)
         prompts = [generator.choices(tokens, k=self.prompt_tokens) for _ in range(self.streams)]
         if self.shared_tokens:
             prefix = generator.choices(tokens, k=self.shared_tokens)
-            prefill, decode = engine.answer_after(prefix, prompts), 0.0
+            prefill = engine.answer_after(prefix, prompts)
+            decode = 0.0
         else:
             prefill, decode = engine.prefill_and_decode(prompts, steps if self.decode_cell else 0)
         speeds = {}

@@ -90,7 +90,8 @@ NORTH_DEEP: Mapping[str, Any] = {
 
 def random_tensors(config: Mapping[str, Any], seed: int = 0) -> Iterator[tuple[str, Tensor]]:
     """Scaled so that attention is sharp and logits differ: a wrong key then shows."""
-    spec, generator = parse_spec(config), torch.Generator().manual_seed(seed)
+    spec = parse_spec(config)
+    generator = torch.Generator().manual_seed(seed)
     for name, shape in checkpoint_shapes(spec).items():
         values = torch.randn(shape, generator=generator)
         if name.endswith(".bias") or "position_embedding" in name:

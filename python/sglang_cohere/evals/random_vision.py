@@ -80,7 +80,8 @@ def write_processor(folder: Path, config: Mapping[str, Any], controls: Sequence[
     assert spec.vision
     write_byte_tokenizer(folder, spec.vocab_size, [*_IMAGE_TOKENS.values(), *controls])
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **_IMAGE_TOKENS)
-    tile, tokens = spec.vision.tile_size, spec.vision.grid // spec.vision.downsample
+    tile = spec.vision.tile_size
+    tokens = spec.vision.grid // spec.vision.downsample
     settings = {
         "size": {"height": tile, "width": tile},
         "image_mean": [0.5] * 3,

@@ -74,7 +74,8 @@ class Reference:
     @torch.no_grad()
     def next_logprobs(self, prompts: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         """The distribution after each prompt. The start that all share is computed once."""
-        shared, cache = shared_start(prompts), None
+        shared = shared_start(prompts)
+        cache = None
         if shared:
             cache = self.model(torch.tensor([shared]), logits_to_keep=1).past_key_values
         for prompt in prompts:

@@ -44,7 +44,8 @@ def window_of(config: Any) -> int | None:
 def _text_config(stated: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
     import transformers
 
-    keys, changes = _with_newer_keys(stated), _with_newer_keys(changes)
+    keys = _with_newer_keys(stated)
+    changes = _with_newer_keys(changes)
     for key in changes.keys() & _DERIVED_LISTS.keys():
         keys.pop(_DERIVED_LISTS[key], None)
     if "rope_theta" in changes:

@@ -53,7 +53,8 @@ def _checked(record: Any, file: str | os.PathLike[str]) -> dict[str, Any]:
     if record.get("task") == "mmlu":
         # SGLang's own script appends such lines to a file of the same name.
         record = {"format": "mmlu-run", "version": 1, **record}
-    name, version = record.get("format"), record.get("version")
+    name = record.get("format")
+    version = record.get("version")
     if not isinstance(name, str) or name not in VERSIONS or not isinstance(version, int):
         raise ResultError(f"{file} holds a record that is not a result of sglang-cohere.")
     if version > VERSIONS[name]:

@@ -34,8 +34,10 @@ class Server(Client):
     ) -> None:
         super().__init__(f"http://127.0.0.1:{port}", api_key)
         self.pid: int = process.pid
-        self._port, self._process = port, process
-        self._log_file, self._ready_line = log_file, ready_line
+        self._port = port
+        self._process = process
+        self._log_file = log_file
+        self._ready_line = ready_line
 
     @property
     def log(self) -> str:

@@ -140,7 +140,8 @@ def _twin_tensors(
         index, module = name.removeprefix("model.layers.").removesuffix(".weight").split(".", 1)
         layer = 2 * int(index) + module.startswith(("mlp", "post_attention"))
         if module.endswith("layernorm"):
-            module, weight = "input_layernorm", weight.repeat(len(signs))
+            module = "input_layernorm"
+            weight = weight.repeat(len(signs))
         elif module.endswith(("q_proj", "k_proj")):
             weight = interleave_rotary_pairs(weight, spec.head_dim)
         elif module.endswith(("o_proj", "down_proj")):

@@ -24,7 +24,8 @@ def _prepare(
 ) -> None:
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     columns = tl.arange(0, BLOCK_DIM)[None, :]
-    at, inside = heads * DIM + columns, (heads < HEADS) & (columns < DIM)
+    at = heads * DIM + columns
+    inside = (heads < HEADS) & (columns < DIM)
     x = tl.load(row + at, inside, 0.0).to(tl.float32)
     if weight is not None:
         if SUBTRACT_MEAN:
@@ -61,7 +62,8 @@ def heads_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     angles = None if table is None else table + tl.load(positions + token) * DIM
-    q_row, k_row = q + token * q_stride, k + token * k_stride
+    q_row = q + token * q_stride
+    k_row = k + token * k_stride
     _prepare(q_row, q_weight, angles, eps, Q_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM, SUBTRACT_MEAN)
     if tl.program_id(1) * BLOCK_HEADS < K_HEADS:
         _prepare(k_row, k_weight, angles, eps, K_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM, SUBTRACT_MEAN)

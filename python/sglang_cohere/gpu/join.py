@@ -27,7 +27,8 @@ def join_kernel(
         inside = columns < ATTENDED
         tl.store(out, tl.load(attended + token * attended_stride + columns, inside), inside)
     if first < MLP:
-        inside, gates = columns < MLP, gate_up + token * gate_up_stride + columns
+        inside = columns < MLP
+        gates = gate_up + token * gate_up_stride + columns
         gate = tl.load(gates, inside, 0.0).to(tl.float32)
         up = tl.load(gates + MLP, inside, 0.0).to(tl.float32)
         tl.store(out + ATTENDED, gate * tl.sigmoid(gate) * up, inside)
@@ -35,7 +36,8 @@ def join_kernel(
 
 def join_swiglu(attended: Tensor, gate_up: Tensor) -> Tensor:
     """[attended | silu(gate) * up]. The rows of either input may lie apart."""
-    (tokens, width), mlp = attended.shape, gate_up.shape[1] // 2
+    (tokens, width) = attended.shape
+    mlp = gate_up.shape[1] // 2
     joined = gate_up.new_empty(tokens, width + mlp)
     join_kernel[tokens, triton.cdiv(max(width, mlp), _BLOCK)](
         attended,

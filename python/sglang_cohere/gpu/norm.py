@@ -8,7 +8,8 @@ from torch import Tensor
 from sglang_cohere.spec import NormSpec
 
 # Sixteen warps of 64 lanes are the most that an AMD block holds.
-_VALUES_PER_WARP, _MAX_WARPS = 512, 16
+_VALUES_PER_WARP = 512
+_MAX_WARPS = 16
 
 
 @triton.jit
@@ -45,7 +46,8 @@ def add_norm(
     residual = residual.contiguous()
     tokens, width = residual.shape
     total = residual if update is None else torch.empty_like(residual)
-    normed, block = torch.empty_like(residual), triton.next_power_of_2(width)
+    normed = torch.empty_like(residual)
+    block = triton.next_power_of_2(width)
     add_norm_kernel[(tokens,)](
         residual,
         None if update is None else update.contiguous(),

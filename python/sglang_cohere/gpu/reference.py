@@ -29,7 +29,8 @@ def prepare_heads(
             x = _normalise(x, spec) * weight
         if table is not None:
             cos, sin = table[positions, None].float().chunk(2, dim=-1)
-            even, odd = x[..., 0::2], x[..., 1::2]
+            even = x[..., 0::2]
+            odd = x[..., 1::2]
             x = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
         values.copy_(x.flatten(1))
 

@@ -49,7 +49,8 @@ def _results(
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         return (values + 0.5).to(device, dtype)
 
-    hidden, dim = spec.hidden_size, spec.head_dim
+    hidden = spec.hidden_size
+    dim = spec.head_dim
     for update in (None, draw(_TOKENS, hidden)):
         inputs = draw(_TOKENS, hidden), update, draw(hidden), spec.norm
         both = torch.cat(add_norm(*inputs)), torch.cat(reference.add_norm(*inputs))
@@ -57,7 +58,8 @@ def _results(
 
     heads = sizes.heads, sizes.kv_heads
     widths = [heads[0] * dim, heads[1] * dim, heads[1] * dim, 2 * sizes.mlp_width]
-    projected, table = draw(_TOKENS, sum(widths)), draw(_TOKENS, dim).float()
+    projected = draw(_TOKENS, sum(widths))
+    table = draw(_TOKENS, dim).float()
     weights = (draw(heads[0], dim), draw(heads[1], dim)) if spec.qk_norm else None
     positions = torch.arange(_TOKENS, device=device).flip(0)
 

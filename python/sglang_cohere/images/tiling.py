@@ -11,7 +11,8 @@ from sglang_cohere.spec import VisionSpec
 
 class Tiler:
     def __init__(self, processor: Any, spec: VisionSpec) -> None:
-        self._processor, self._spec = processor, spec
+        self._processor = processor
+        self._spec = spec
         self.max_tiles: int = processor.image_processor.max_patches
         (tile,) = self.tiles_of(Image.new("RGB", (1, 1)), 1)
         found = tile.shape[-1], self._tokens_for(1).count(spec.image_token_id)
@@ -21,12 +22,12 @@ class Tiler:
                 f"tokens, but config.json implies {spec.tile_size} and {spec.tile_tokens}."
             )
 
-    def tiles_of(self, image: Image.Image, most: int) -> list[Tensor]:
+    def tiles_of(self, image: Image.Image, max_tiles: int) -> list[Tensor]:
         """Cuts an image into tiles. Where there are several, a thumbnail of it comes last."""
         # Aya Vision's processor always crops, whatever its image processor's file says.
         crops = {"crop_to_patches": True} if hasattr(self._processor, "tile_token") else {}
         tiled = self._processor.image_processor(
-            images=[image], max_patches=min(most, self.max_tiles), return_tensors="pt", **crops
+            images=[image], max_patches=min(max_tiles, self.max_tiles), return_tensors="pt", **crops
         )
         # A view would take the whole image along to the scheduler.
         return [tile.clone() for tile in tiled["pixel_values"]]

@@ -20,8 +20,10 @@ class AttentionCore(nn.Module):
 
     def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
-        layer, shard = spec.layers[index], runtime.shard
-        self._spec, self._triton = spec, runtime.triton
+        layer = spec.layers[index]
+        shard = runtime.shard
+        self._spec = spec
+        self._triton = runtime.triton
         self.query_width = len(shard.heads) * spec.head_dim
         self.key_width = len(shard.kv_heads) * spec.head_dim
         norm = functools.partial(Norm, spec.norm, spec.head_dim, dtype=runtime.exact_dtype)
@@ -48,7 +50,8 @@ class AttentionCore(nn.Module):
             prepare_heads(q, k, self._spec.head_dim, weights, self._spec.norm, table, positions)
         else:
             if self.q_norm and self.k_norm:
-                q, k = self.q_norm(q), self.k_norm(k)
+                q = self.q_norm(q)
+                k = self.k_norm(k)
             if self.rotary_emb:
                 q, k = self.rotary_emb(positions, q, k)
         return self.attn(q, k, v, batch).flatten(1)
@@ -60,7 +63,8 @@ class Attention(AttentionCore):
     def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__(spec, index, runtime, prefix)
         options = functools.partial(linear_options, runtime, prefix)
-        hidden, queries = spec.hidden_size, spec.heads * spec.head_dim
+        hidden = spec.hidden_size
+        queries = spec.heads * spec.head_dim
         self.qkv_proj = None
         if runtime.can_merge(*(f"{prefix}.{part}_proj" for part in "qkv")):
             self.qkv_proj = QKVParallelLinear(
@@ -86,7 +90,9 @@ class Attention(AttentionCore):
             widths = [self.query_width, self.key_width, self.key_width]
             q, k, v = self.qkv_proj(x)[0].split(widths, dim=-1)
         else:
-            q, k, v = self.q_proj(x)[0], self.k_proj(x)[0], self.v_proj(x)[0]
+            q = self.q_proj(x)[0]
+            k = self.k_proj(x)[0]
+            v = self.v_proj(x)[0]
         return self.attend(q, k, v, positions, batch)
 
 

@@ -22,7 +22,8 @@ class Mlp(nn.Module):
     def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
         options = functools.partial(linear_options, runtime, prefix)
-        hidden, width = spec.hidden_size, spec.mlp_width(index)
+        hidden = spec.hidden_size
+        width = spec.mlp_width(index)
         self.gate_up_proj = None
         if runtime.can_merge(f"{prefix}.gate_proj", f"{prefix}.up_proj"):
             self.gate_up_proj = MergedColumnParallelLinear(

@@ -21,7 +21,9 @@ class Norm(nn.Module):
         triton: bool = False,
     ) -> None:
         super().__init__()
-        self.spec, self.width, self._triton = spec, width, triton
+        self.spec = spec
+        self.width = width
+        self._triton = triton
         shape = (width,) if heads is None else (len(heads), width)
         self.weight = nn.Parameter(torch.ones(shape, dtype=dtype), requires_grad=False)
         if heads is not None:

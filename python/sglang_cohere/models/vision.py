@@ -14,19 +14,19 @@ from sglang_cohere.layers.vision.tower import Tower
 from sglang_cohere.models.cohere2 import CohereForCausalLM
 
 # The tower takes this many patches at once. More would only need more memory.
-_CPU_PATCHES, _GPU_PATCHES = 1024, 16384
+_CPU_PATCHES = 1024
+_GPU_PATCHES = 16384
 
 
 class Cohere2VisionForConditionalGeneration(CohereForCausalLM):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__(config, quant_config, prefix)
-        vision, operations = self.spec.vision, Operations(self.runtime)
+        vision = self.spec.vision
+        operations = Operations(self.runtime)
         assert vision
         patches = _CPU_PATCHES if self.runtime.packed else _GPU_PATCHES
-        self._tiles_at_once, self._tile_tokens = (
-            max(patches // vision.grid**2, 1),
-            vision.tile_tokens,
-        )
+        self._tiles_at_once = max(patches // vision.grid**2, 1)
+        self._tile_tokens = vision.tile_tokens
         self._dtype = torch.get_default_dtype()
         if self.runtime.stage.is_first:
             self.vision_tower = Tower(vision, operations, "vision_tower")

@@ -36,13 +36,16 @@ class Widths:
 
 def weight_bytes(spec: ModelSpec, ranks: int, stage: Stage, widths: Widths) -> int:
     """The bytes of weights on each of the stage's devices."""
-    shard, bits = Shard.of(spec, 0, ranks), 0.0
+    shard = Shard.of(spec, 0, ranks)
+    bits = 0.0
     for name, shape in checkpoint_shapes(spec).items():
-        share, each = 1 / ranks, widths.matrix
+        share = 1 / ranks
+        each = widths.matrix
         if name in (EMBEDDING, HEAD):
             each = widths.vocabulary
         elif len(shape) != 2 or "norm" in name or name.endswith(_WHOLE_ON_EACH_RANK):
-            share, each = 1, 16
+            share = 1
+            each = 16
         elif name.startswith(VISION_PARTS):
             each = widths.vision
         elif name.endswith(("k_proj.weight", "v_proj.weight")):
@@ -114,7 +117,8 @@ class Deployment:
         return 2 * len(heads) * self.spec.head_dim * self.kv_bytes
 
     def _pools(self, stage: Stage, requests: int) -> PoolPlan:
-        each, sliding = self._layer_token_bytes, sum(s.sliding_layers for s in self.stages)
+        each = self._layer_token_bytes
+        sliding = sum(s.sliding_layers for s in self.stages)
         ratio = short_request_ratio(len(self.spec.layers) - sliding, sliding)
         return PoolPlan(
             stage.global_layers * each, stage.sliding_layers * each, self.needs, ratio, requests

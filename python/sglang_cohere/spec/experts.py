@@ -12,7 +12,8 @@ from sglang_cohere.spec.keys import (
     read_list,
 )
 
-DENSE, SPARSE = "dense", "sparse"
+DENSE = "dense"
+SPARSE = "sparse"
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,16 @@ class ExpertsSpec:
 
 
 def parse_experts(config: Config) -> ExpertsSpec:
-    layers = read_count(config, "num_hidden_layers", most=MAX_PARTS)
-    count = read_count(config, "num_experts", 8, most=MAX_PARTS)
+    layers = read_count(config, "num_hidden_layers", maximum=MAX_PARTS)
+    count = read_count(config, "num_experts", 8, maximum=MAX_PARTS)
     active = read_count(config, "num_experts_per_tok", 2)
     if active > count:
         raise ConfigError(f"config.json routes each token to {active} of only {count} experts.")
-    prefix = read_count(config, "first_k_dense_replace", 0, least=0, most=layers)
+    prefix = read_count(config, "first_k_dense_replace", 0, minimum=0, maximum=layers)
     usual = [DENSE] * prefix + [SPARSE] * (layers - prefix)
     kinds = read_list(config, "mlp_layer_types", usual, layers, (DENSE, SPARSE))
     sigmoid = read_choice(config, "expert_selection_fn", "softmax", "sigmoid") == "sigmoid"
-    shared = read_count(config, "num_shared_experts", 0, least=0)
+    shared = read_count(config, "num_shared_experts", 0, minimum=0)
     rule = read_choice(config, "shared_expert_combination_strategy", "average", "sum")
     return ExpertsSpec(
         count=count,

@@ -39,12 +39,13 @@ def with_overrides(config: Config, overrides: Config) -> dict[str, Any]:
 
 
 def read_count(
-    config: Config, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1
+    config: Config, key: str, default: int | None = None, minimum: int = 1, maximum: int = 2**31 - 1
 ) -> int:
     value = config.get(key, default)
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+    if isinstance(value, bool) or not isinstance(value, int) or not minimum <= value <= maximum:
         raise ConfigError(
-            f"config.json sets {key} to {value!r}; expected a whole number from {least} to {most}."
+            f"config.json sets {key} to {value!r}; expected a whole number from "
+            f"{minimum} to {maximum}."
         )
     return value
 

@@ -18,7 +18,8 @@ from sglang_cohere.spec.keys import (
 )
 from sglang_cohere.spec.vision import VisionSpec, parse_vision
 
-SLIDING, GLOBAL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+GLOBAL = "full_attention"
 _MODEL_TYPES = ("cohere", "cohere2", "cohere2_moe")
 _VISION_TYPES = ("cohere2_vision", "aya_vision")
 
@@ -155,10 +156,8 @@ def parse_spec(config: Config) -> ModelSpec:
     for key, supported in _FIXED.items():
         read_choice(config, key, supported)
 
-    hidden_size, heads = (
-        read_count(config, "hidden_size"),
-        read_count(config, "num_attention_heads"),
-    )
+    hidden_size = read_count(config, "hidden_size")
+    heads = read_count(config, "num_attention_heads")
     kv_heads = read_count(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise ConfigError(
@@ -199,12 +198,12 @@ def parse_spec(config: Config) -> ModelSpec:
 
 
 def _layers(config: Config, experts: ExpertsSpec | None) -> tuple[LayerSpec, ...]:
-    count = read_count(config, "num_hidden_layers", most=MAX_PARTS)
+    count = read_count(config, "num_hidden_layers", maximum=MAX_PARTS)
     if config["model_type"] == "cohere":
         return (LayerSpec(window=None, rotary=True),) * count
 
     # An MoE model may open with dense layers, which have a period and a rotary rule of their own.
-    prefix = read_count(config, "first_k_dense_replace", 0, least=0) if experts else 0
+    prefix = read_count(config, "first_k_dense_replace", 0, minimum=0) if experts else 0
     dense_period = read_count(config, "prefix_dense_sliding_window_pattern", 1)
     rotary_globals = experts.dense_layers if experts and dense_period == 1 else ()
     usual = []

@@ -66,9 +66,9 @@ def parse_vision(outer: Config, text_hidden_size: int) -> VisionSpec:
     read_choice(tower, "num_channels", 3)
     read_choice(config, "alignment_activation_fn", "swiglu")
     is_aya = config["model_type"] == "aya_vision"
-    layers = read_count(tower, "num_hidden_layers", most=MAX_PARTS)
+    layers = read_count(tower, "num_hidden_layers", maximum=MAX_PARTS)
     usual_width = text_hidden_size if is_aya else 36864
-    width = read_count(config, "alignment_intermediate_size", usual_width, least=2)
+    width = read_count(config, "alignment_intermediate_size", usual_width, minimum=2)
     token_key = "image_token_index" if "image_token_index" in config else "image_token_id"
     spec = VisionSpec(
         hidden_size=read_count(tower, "hidden_size"),
@@ -83,7 +83,7 @@ def parse_vision(outer: Config, text_hidden_size: int) -> VisionSpec:
         downsample=read_count(config, "downsample_factor", 2),
         projector_width=width // 2,
         projector_eps=read_number(config, "adapter_layer_norm_eps") if is_aya else None,
-        image_token_id=read_count(config, token_key, least=0),
+        image_token_id=read_count(config, token_key, minimum=0),
     )
     if spec.hidden_size % spec.heads or spec.grid % spec.downsample or not spec.grid:
         raise ConfigError(

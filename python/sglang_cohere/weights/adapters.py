@@ -34,7 +34,8 @@ class AdapterError(ValueError):
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     config = read_object(file := folder / "adapter_config.json")
-    rank, alpha = config.get("r"), config.get("lora_alpha")
+    rank = config.get("r")
+    alpha = config.get("lora_alpha")
     for key, is_right, wanted in (
         ("r", type(rank) is int and 0 < rank < 2**20, "a positive whole number"),
         ("lora_alpha", type(alpha) in (int, float) and abs(alpha or 0) < 1e9, "a number"),

@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 def gpu_settings(mlx: Mapping[str, Any]) -> dict[str, Any]:
-    bits, group = mlx.get("bits"), mlx.get("group_size")
+    bits = mlx.get("bits")
+    group = mlx.get("group_size")
     own = [rule for name, rule in mlx.items() if is_projection(name) and isinstance(rule, dict)]
     mixed = any((rule.get("bits"), rule.get("group_size")) != (bits, group) for rule in own)
     if bits not in (4, 8) or mixed or mlx.get("mode", "affine") != "affine":
@@ -71,10 +72,13 @@ def for_gpu(
 
 def _with_zero_points(rows: CodedRows, bits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Codes, zero points and scales, and how many steps each row's weights moved at most."""
-    (scale,), (bias,), top = rows.scales, rows.offsets, 2**bits - 1
+    (scale,) = rows.scales
+    (bias,) = rows.offsets
+    top = 2**bits - 1
     scales = scale.values.float()
     weights = rows.codes.unflatten(1, (-1, scale.span)) * scales[..., None] + bias.values[..., None]
-    low, high = weights.amin(2).clamp(max=0), weights.amax(2).clamp(min=0)
+    low = weights.amin(2).clamp(max=0)
+    high = weights.amax(2).clamp(min=0)
     if bits == 8:
         scales = (torch.maximum(-low, high) / 127).to(scale.values.dtype)
         zeros = torch.full_like(low, 128)

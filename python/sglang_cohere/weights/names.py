@@ -5,7 +5,8 @@ from typing import Any
 
 from sglang_cohere.spec import ModelSpec, VisionSpec
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 VISION_PARTS = ("vision_tower.", "multi_modal_projector.")
 
 Shapes = dict[str, tuple[int, ...]]
@@ -54,7 +55,8 @@ def sources_of(parameter: str, spec: ModelSpec) -> Sources:
     if own in _MERGED:
         return {f"{parent}.{name}.{leaf}": (part,) for name, part in _MERGED[own].items()}
     if own in _JOINED:
-        (attention, mlp), layer = _JOINED[own], layer_of(parameter) or 0
+        (attention, mlp) = _JOINED[own]
+        layer = layer_of(parameter) or 0
         owners = dict.fromkeys(attention, "self_attn")
         owners |= dict.fromkeys(mlp if spec.mlp_width(layer) else (), mlp_name(spec, layer))
         return {f"{parent}.{owner}.{part}_proj.{leaf}": (part,) for part, owner in owners.items()}
@@ -70,7 +72,8 @@ def sources_of(parameter: str, spec: ModelSpec) -> Sources:
 
 def _layer_shapes(spec: ModelSpec, index: int) -> Shapes:
     hidden = spec.hidden_size
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    queries = spec.heads * spec.head_dim
+    keys = spec.kv_heads * spec.head_dim
     shapes: Shapes = {
         "input_layernorm": (hidden,),
         "self_attn.q_proj": (queries, hidden),
@@ -92,7 +95,9 @@ def _layer_shapes(spec: ModelSpec, index: int) -> Shapes:
 
 
 def _vision_shapes(spec: VisionSpec, text_hidden: int) -> Shapes:
-    hidden, mlp, (tower, projector) = spec.hidden_size, spec.intermediate_size, VISION_PARTS
+    hidden = spec.hidden_size
+    mlp = spec.intermediate_size
+    (tower, projector) = VISION_PARTS
     shuffled = hidden * spec.downsample**2
     layer: Shapes = {f"self_attn.{name}_proj": (hidden, hidden) for name in ("q", "k", "v", "out")}
     layer |= {"mlp.fc1": (mlp, hidden), "mlp.fc2": (hidden, mlp)}

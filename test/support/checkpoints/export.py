@@ -63,7 +63,9 @@ def gptq(source, folder, bits, group, act_order=False, symmetric=False, v2=False
     """AutoGPTQ's algorithm, packer and layer. Real exports also carry biases of zeros."""
     algorithm = import_inner("auto_gptq.quantization.gptq")
     layers = import_inner("auto_gptq.nn_modules.qlinear.qlinear_cuda")
-    model, tensors, values = load(source, dtype=torch.float32), dict(read_tensors(source)), {}
+    model = load(source, dtype=torch.float32)
+    tensors = dict(read_tensors(source))
+    values = {}
     solvers = {name: algorithm.GPTQ(linear) for name, linear in projections(model).items()}
     for name, linear in projections(model).items():
         solvers[name].quantizer.configure(bits, perchannel=True, sym=symmetric)
@@ -78,7 +80,8 @@ def gptq(source, folder, bits, group, act_order=False, symmetric=False, v2=False
         tensors |= {f"{name}.{leaf}": value.clone() for leaf, value in layer.state_dict().items()}
         if v2:  # GPTQModel's conversion between the two conventions.
             tensors[f"{name}.qzeros"] += {4: 0x11111111, 8: 0x01010101}[bits]
-        layer.scales, layer.bias = layer.scales.float(), None
+        layer.scales = layer.scales.float()
+        layer.bias = None
         values[name] = layer(torch.eye(linear.in_features)).T
     settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": symmetric}
     settings |= {"desc_act": act_order, "checkpoint_format": "gptq_v2" if v2 else "gptq"}
@@ -89,12 +92,14 @@ def gptq(source, folder, bits, group, act_order=False, symmetric=False, v2=False
 def awq(source, folder, group=64):
     """AutoAWQ's packer and dequantiser, after plain rounding."""
     gemm = import_inner("awq.modules.linear.gemm")
-    tensors, values = dict(read_tensors(source)), {}
+    tensors = dict(read_tensors(source))
+    values = {}
     for name, linear in projections(load(source, dtype=torch.float16)).items():
         if name in LEFT_OUT:
             continue
         groups = linear.weight.float().unflatten(1, (-1, group))
-        low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
+        low = groups.amin(2, True).clamp(max=0)
+        high = groups.amax(2, True).clamp(min=0)
         scales = ((high - low) / 15).clamp(min=1e-5).half().float()
         zeros = (-low / scales).round().clamp(0, 15)
         codes = (groups / scales + zeros).round().clamp(0, 15)
@@ -125,24 +130,28 @@ def compressed(source, folder, preset, ignore=(), kv_cache=False, act_order=Fals
         config_groups={"group_0": scheme}, ignore=["lm_head", *ignore], kv_cache_scheme=cache
     )
     quantization.apply_quantization_config(model, config)
-    arguments, values = scheme.weights, {}
+    arguments = scheme.weights
+    values = {}
     for name, parameter in model.named_parameters():
         if name.endswith(("k_scale", "v_scale", "input_scale", "input_global_scale")):
             parameter.data.fill_(0.03 if name.endswith("k_scale") else 0.02)
     for name, linear in projections(model).items():
         if not hasattr(linear, "weight_scale"):
             continue
-        weight, extras = linear.weight.data, {}
+        weight = linear.weight.data
+        extras = {}
         if act_order:
             order = torch.randperm(weight.shape[1])
             linear.weight_g_idx.data[order] = torch.arange(len(order)).int() // arguments.group_size
-            weight, extras["g_idx"] = weight[:, order], linear.weight_g_idx
+            weight = weight[:, order]
+            extras["g_idx"] = linear.weight_g_idx
         rows, columns = (*linear.weight_scale.shape, 1)[:2]
         blocks = weight.float().view(rows, len(weight) // rows, columns, -1)
         if hasattr(linear, "weight_global_scale"):
             linear.weight_global_scale.data.copy_(generate_gparam(weight.min(), weight.max()))
             extras["global_scale"] = linear.weight_global_scale
-        low, high = blocks.amin((1, 3)), blocks.amax((1, 3))
+        low = blocks.amin((1, 3))
+        high = blocks.amax((1, 3))
         scale, zero = calculate_qparams(low, high, arguments, extras.get("global_scale"))
         linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
         if hasattr(linear, "weight_zero_point"):
@@ -166,7 +175,8 @@ def block_fp8(source, folder):
 
     config = FineGrainedFP8Config(modules_to_not_convert=["lm_head", "q_proj", "k_proj", "v_proj"])
     conversion = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
-    tensors, values = dict(read_tensors(source)), {}
+    tensors = dict(read_tensors(source))
+    values = {}
     for name in [name for name in tensors if "mlp" in name or "o_proj" in name]:
         tensors |= conversion.convert({name: [tensors[name]]})
         scales = tensors[f"{name}_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
@@ -186,9 +196,11 @@ def modelopt(source, folder, recipe):
     }
     with mock.patch("torch.cuda.synchronize"):
         export_hf_checkpoint(model, export_dir=folder)
-    tensors, values = load_file(folder / "model.safetensors"), {}
+    tensors = load_file(folder / "model.safetensors")
+    values = {}
     for name in projections(model):
-        weight, scale = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"]
+        weight = tensors[f"{name}.weight"]
+        scale = tensors[f"{name}.weight_scale"]
         if recipe.startswith("NVFP4"):
             shape = torch.Size([len(weight), 2 * weight.shape[1]])
             values[name] = NVFP4QTensor(shape, torch.float32, weight).dequantize(
@@ -274,7 +286,8 @@ RECIPES = {
 @torch.no_grad()
 def export(source, folder, name, with_values=True):
     torch.manual_seed(0)
-    quantised, plain = folder / name, folder / f"{name}-values"
+    quantised = folder / name
+    plain = folder / f"{name}-values"
     quantised.mkdir(parents=True)
     values = RECIPES[name](source, quantised)
     for file in [*source.glob("tokenizer*"), *source.glob("chat_template*")]:

@@ -48,7 +48,8 @@ def write_gguf(source, file, kinds=("F16",), change=None, **split):
     writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[architecture], **split)
     _add_sizes(writer, spec, listed_layers="layer_types" in config)
     _add_tokenizer(writer, source)
-    names, matrices = _names(architecture, spec), 0
+    names = _names(architecture, spec)
+    matrices = 0
     for name, tensor in sorted(read_tensors(source)):
         kind = "F32" if "norm" in name else kinds[matrices % len(kinds)]
         matrices += "norm" not in name
@@ -129,7 +130,8 @@ def write_moe_gguf(source, file, kind):
     def rounded():
         for name, data, stored in gguf_files._converted(source, "F16"):
             if stored == Type.F16:
-                data, stored = gguf.quantize(data.view(np.float16), Type[kind]), Type[kind]
+                data = gguf.quantize(data.view(np.float16), Type[kind])
+                stored = Type[kind]
             yield name, data, stored
 
     gguf_files._write(file, json.loads((source / "config.json").read_text()), rounded())

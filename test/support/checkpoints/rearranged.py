@@ -17,7 +17,8 @@ from support.models import COMMAND_A_VISION
 
 
 def with_experts(source, folder):
-    config, tensors = json.loads((source / "config.json").read_text()), {}
+    config = json.loads((source / "config.json").read_text())
+    tensors = {}
     layers = range(config["num_hidden_layers"])
     config |= {"architectures": ["Cohere2MoeForCausalLM"], "model_type": "cohere2_moe"}
     config |= {"num_experts": len(layers), "num_experts_per_tok": 2}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-ATTENTION, MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+MLP = ["gate_proj", "up_proj", "down_proj"]
 ADAPTERS = {
     "everything": {"r": 4, "target_modules": [*ATTENTION, *MLP, "embed_tokens", "lm_head"]},
     "halves": {"r": 3, "target_modules": ["v_proj", "up_proj"], "use_rslora": True},

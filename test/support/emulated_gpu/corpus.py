@@ -7,7 +7,8 @@ _MATCH = 3
 
 class BranchingCorpus:
     def __init__(self, draft_token_num, **_):
-        self._width, self._next = draft_token_num, {}
+        self._width = draft_token_num
+        self._next = {}
 
     def batch_put(self, sequences):
         for tokens in sequences:
@@ -20,8 +21,10 @@ class BranchingCorpus:
 
     def _tree(self, sequence):
         """Each guess comes after a wrong sibling."""
-        text, tokens = list(sequence), [sequence[-1]]
-        sees, parent = np.eye(self._width, dtype=np.int64), 0
+        text = list(sequence)
+        tokens = [sequence[-1]]
+        sees = np.eye(self._width, dtype=np.int64)
+        parent = 0
         for index in range(1, self._width):
             guess = self._next.get(tuple(text[-_MATCH:]), 3)
             sees[index] |= sees[parent]

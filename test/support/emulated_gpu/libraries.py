@@ -64,7 +64,8 @@ class RaggedPrefill(FlashInferWrapper):
 class PagedPrefill(FlashInferWrapper):
     def begin_forward(self, starts, key_starts, slots, *_, custom_mask=None, window_left=-1, **__):
         self._window_left = window_left  # SGLang 1.0 reads it back.
-        self.starts, self.lengths = starts.clone(), key_starts.diff()
+        self.starts = starts.clone()
+        self.lengths = key_starts.diff()
         self.tables = slots[: key_starts[-1]].clone().split(self.lengths.tolist())
         sizes = (starts.diff() * self.lengths).tolist()
         self.masks = None if custom_mask is None else custom_mask[: sum(sizes)].bool().split(sizes)

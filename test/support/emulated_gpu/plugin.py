@@ -87,7 +87,8 @@ def _skip_other_ranks_experts():
     stock = fused_moe_native.moe_forward_native
 
     def forward(layer, x, routing, *others):
-        ids, weights = routing.topk_ids, routing.topk_weights
+        ids = routing.topk_ids
+        weights = routing.topk_weights
         # It also needs a token's experts to differ, so each choice becomes a row.
         rows = routing._replace(
             topk_ids=ids.clamp(min=0).view(-1, 1), topk_weights=(weights * (ids >= 0)).view(-1, 1)

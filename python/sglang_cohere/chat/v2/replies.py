@@ -26,7 +26,9 @@ class ReplyView:
     """Takes the events as they come, gives the stream's, and can give the whole at the end."""
 
     def __init__(self, turn: Turn) -> None:
-        self.id, self._turn, self._reply = str(uuid.uuid4()), turn, Reply()
+        self.id = str(uuid.uuid4())
+        self._turn = turn
+        self._reply = Reply()
         self._has_plan = turn.reply_format.has_tools and not turn.reasons
         self._parts: list[Channel] = []
         self._is_part_open = False
@@ -92,7 +94,8 @@ class ReplyView:
     def _open_part(self, channel: Channel) -> list[Json]:
         if channel in self._parts:
             return []
-        closing, kind = self._close_part(), _PART_TYPES[channel]
+        closing = self._close_part()
+        kind = _PART_TYPES[channel]
         self._parts.append(channel)
         self._is_part_open = True
         return [
@@ -101,7 +104,8 @@ class ReplyView:
         ]
 
     def _close_part(self) -> list[Json]:
-        was_open, self._is_part_open = self._is_part_open, False
+        was_open = self._is_part_open
+        self._is_part_open = False
         return [{"type": "content-end", "index": len(self._parts) - 1}] if was_open else []
 
     def _cite(self, citation: Citation) -> list[Json]:
@@ -120,12 +124,14 @@ class ReplyView:
 
     def _new_logprobs(self) -> Json:
         """The logprobs of all tokens since the last event, joined as one item."""
-        new, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+        new = self._logprobs[self._logprobs_sent :]
+        self._logprobs_sent = len(self._logprobs)
         joined = {key: [item[key][0] for item in new] for key in ("token_ids", "logprobs")}
         return {"logprobs": {"text": "".join(i["text"] for i in new), **joined}} if new else {}
 
     def _outcome(self, info: Mapping[str, Any]) -> Json:
-        ending, reason = info["finish_reason"], "COMPLETE"
+        ending = info["finish_reason"]
+        reason = "COMPLETE"
         if ending["type"] == "length":
             reason = "MAX_TOKENS"
         elif isinstance(ending.get("matched"), str):

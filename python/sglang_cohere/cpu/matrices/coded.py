@@ -22,7 +22,8 @@ from sglang_cohere.cpu.memory import huge_zeros
 
 _SECTION_WIDTH = SECTION_PANELS * PANEL_WIDTH
 # kZero of the two table formats in csrc/integer_formats.h.
-_TABLE_ZERO, _FINE_TABLE_ZERO = 16, 8192
+_TABLE_ZERO = 16
+_FINE_TABLE_ZERO = 8192
 
 
 def groups_for(coding: Coding) -> tuple[int, ...]:
@@ -62,7 +63,8 @@ class CodedMatrix(PackedMatrix):
     ) -> None:
         if coding.bits not in abi.INTEGER_DTYPES or group not in groups_for(coding):
             raise ValueError(f"No kernel has {coding.bits}-bit weights in groups of {group}.")
-        self.coding, self.group = coding, group
+        self.coding = coding
+        self.group = group
         self.width = ceil_div(inputs if sources is None else len(sources), group) * group
         if sources is not None and (
             len(sources) != self.width
@@ -112,7 +114,8 @@ class CodedMatrix(PackedMatrix):
         raise TypeError("This matrix takes codes, not weights.")
 
     def describe(self) -> abi.Packed:
-        coding, weight = self.coding, self.weight
+        coding = self.coding
+        weight = self.weight
         dtype = abi.FP8_DTYPES[torch.float8_e4m3fn] if coding.is_fp8 else None
         packed = abi.Packed(
             weight.data_ptr(),
@@ -140,14 +143,13 @@ def _pack_words(quads: Tensor, bits: int) -> Tensor:
     """From words of four codes to the words of a panel's lines."""
     if bits == 8:
         return quads
-    count, top_bits = bits // math.gcd(bits, 8), 8 - bits
+    count = bits // math.gcd(bits, 8)
+    top_bits = 8 - bits
     parts = quads.unflatten(1, (-1, count * 8 // bits)).unbind(2)
     lines = list(parts[:count])
     for line, part in itertools.product(range(count), range(len(parts) - count)):
-        begin, end = (
-            max(part * bits, line * top_bits),
-            min((part + 1) * bits, (line + 1) * top_bits),
-        )
+        begin = max(part * bits, line * top_bits)
+        end = min((part + 1) * bits, (line + 1) * top_bits)
         if begin < end:
             field = (
                 parts[count + part] >> begin - part * bits & (2 ** (end - begin) - 1) * 0x01010101
@@ -158,9 +160,10 @@ def _pack_words(quads: Tensor, bits: int) -> Tensor:
 
 def _describe_table(table: tuple[float, ...], packed: abi.Packed) -> None:
     """Stores the table as whole multiples of its smallest entry, or else as 14-bit numbers."""
-    least, most = min(abs(level) for level in table if level), max(map(abs, table))
-    exact = all(abs(level / least - round(level / least)) < 1e-4 for level in table)
-    packed.unit = least if exact and most / least < _FINE_TABLE_ZERO else most / 8191
+    smallest = min(abs(level) for level in table if level)
+    largest = max(map(abs, table))
+    exact = all(abs(level / smallest - round(level / smallest)) < 1e-4 for level in table)
+    packed.unit = smallest if exact and largest / smallest < _FINE_TABLE_ZERO else largest / 8191
     entries = [round(level / packed.unit) for level in table]
     is_fine = max(map(abs, entries)) >= _TABLE_ZERO
     packed.dtype = abi.FINE_TABLE_DTYPE if is_fine else abi.TABLE_DTYPE

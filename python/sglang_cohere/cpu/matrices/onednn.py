@@ -29,16 +29,15 @@ class OneDnnMatrix(PackedMatrix):
     def _multiply(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None) -> None:
         x = (norm.apply(x) if norm else x).bfloat16()
         for name, out in into.items():
-            part, start = self.parts[name], self.first_panels[name]
+            part = self.parts[name]
+            start = self.first_panels[name]
             panels = self.weight[start : start + part.halves * ceil_div(part.outputs, PANEL_WIDTH)]
             targets = out.split(_SLAB_PANELS // part.halves * PANEL_WIDTH, dim=1)
             done = 0
             for slab, target in zip(panels.split(_SLAB_PANELS), targets, strict=True):
-                sums, first, done = (
-                    functional.linear(x, self._rows(slab)),
-                    done,
-                    done + target.shape[1],
-                )
+                sums = functional.linear(x, self._rows(slab))
+                first = done
+                done = done + target.shape[1]
                 if part.bias is not None:
                     sums = sums[:, : done - first] + part.bias[first:done]
                 if part.epilogue == Epilogue.GELU:

@@ -13,7 +13,8 @@ from sglang_cohere.cpu.memory import huge_zeros
 from sglang_cohere.cpu.norm import Norm, describe_norm
 
 # These mirror kPanelWidth and kSectionPanels in csrc/.
-PANEL_WIDTH, SECTION_PANELS = 16, 4
+PANEL_WIDTH = 16
+SECTION_PANELS = 4
 # Bounds the copy that a change of dtype needs while loading.
 _ROWS_AT_ONCE = 64 * PANEL_WIDTH
 
@@ -49,8 +50,11 @@ class PackedMatrix(nn.Module):
         self, library: abi.Library, inputs: int, parts: Mapping[str, Part], dtype: torch.dtype
     ) -> None:
         super().__init__()
-        self.library, self.inputs, self.parts = library, inputs, dict(parts)
-        self.first_panels, self.panels = {}, 0
+        self.library = library
+        self.inputs = inputs
+        self.parts = dict(parts)
+        self.first_panels = {}
+        self.panels = 0
         for name, part in parts.items():
             self.first_panels[name] = self.panels
             self.panels += part.panels
@@ -72,9 +76,11 @@ class PackedMatrix(nn.Module):
 
     def read(self, outputs: Tensor) -> Tensor:
         """The weight rows of the given outputs, counted from the first part's start."""
-        count, outputs = outputs.numel(), outputs.long().contiguous()
+        count = outputs.numel()
+        outputs = outputs.long().contiguous()
         rows = torch.empty(count, self.inputs, dtype=torch.float32)
-        indices, limit = abi.address_of_indices(outputs, count), self.panels * PANEL_WIDTH
+        indices = abi.address_of_indices(outputs, count)
+        limit = self.panels * PANEL_WIDTH
         self.library.call("sc_unpack", self._described, limit, indices, abi.rows_of(rows))
         return rows
 

@@ -76,7 +76,8 @@ class QuantisingMatrix(CodedMatrix):
         energy = energy.view(-1, self.group) + 1e-30
         share = energy / energy.mean(1, keepdim=True) + _MIN_INPUT_WEIGHT
         self.input_scales.copy_(share.flatten() ** -0.25)
-        waiting, self._waiting = self._waiting, None
+        waiting = self._waiting
+        self._waiting = None
         for write in waiting:
             write()
 

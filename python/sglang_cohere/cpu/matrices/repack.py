@@ -23,9 +23,11 @@ _GROUP_COST_BITS = 48
 
 def repack(library: abi.Library, source: QuantisedMatrix, name: str, part: Part) -> CodedMatrix:
     """Raises FloatingPointError for a weight or a scale that is not finite."""
-    sample, inputs = next(source[:1].chunks()), source.shape[1]
+    sample = next(source[:1].chunks())
+    inputs = source.shape[1]
     bits = min(bits for bits in abi.INTEGER_DTYPES if bits >= source.coding.bits)
-    coding, shift = dataclasses.replace(source.coding, bits=bits), 0
+    coding = dataclasses.replace(source.coding, bits=bits)
+    shift = 0
     if bits > source.coding.bits and not sample.offsets:
         shift = 2 ** (bits - 1) - coding.zero
         coding = dataclasses.replace(coding, zero=coding.zero + shift)
@@ -39,7 +41,8 @@ def repack(library: abi.Library, source: QuantisedMatrix, name: str, part: Part)
     )
     picks = _add_tables(matrix, sample, positions[sources[::group]])
 
-    first, gather = 0, sources.clamp(max=inputs - 1).numpy()  # NumPy gathers bytes faster.
+    first = 0
+    gather = sources.clamp(max=inputs - 1).numpy()  # NumPy gathers bytes faster.
     for chunk in source.chunks():
         _check_finite(chunk, coding.is_fp8)
         codes = chunk.codes if in_order else torch.from_numpy(chunk.codes.numpy().take(gather, 1))
@@ -83,9 +86,11 @@ def _add_tables(
     """Each factor's table, as coarse as it can be, and the columns of the factor that fill it."""
     picks = {}
     for factor in _factors(sample):
-        columns, span = group_positions // factor.span, matrix.group
+        columns = group_positions // factor.span
+        span = matrix.group
         while len(columns) > 1 and torch.equal(columns[:-1:2], columns[1::2]):
-            columns, span = columns[::2], 2 * span
+            columns = columns[::2]
+            span = 2 * span
         picks[id(factor)] = matrix.new_table(factor.values.dtype, span), columns
     matrix.scales = [picks[id(factor)][0] for factor in sample.scales]
     matrix.offsets = [picks[id(factor)][0] for factor in sample.offsets]

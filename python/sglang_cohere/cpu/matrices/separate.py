@@ -28,7 +28,8 @@ class SeparateMatrices(nn.Module):
         self, parts: Mapping[str, Part], pack: Callable[[Weights, str, Part], PackedMatrix]
     ) -> None:
         super().__init__()
-        self.parts, self._pack = dict(parts), pack
+        self.parts = dict(parts)
+        self._pack = pack
         self._pieces: dict[_Place, PackedMatrix] = {}
         # This empty parameter only gives the loader something to address.
         self.weight = nn.Parameter(torch.empty(0), requires_grad=False)

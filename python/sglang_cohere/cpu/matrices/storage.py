@@ -62,6 +62,7 @@ class Storage:
     def _plain_matrix(self, inputs: int, parts: Mapping[str, Part], lookup: bool) -> PackedMatrix:
         library = active_library()
         if self.quantization:
-            layout, calibrated = LAYOUTS[self.quantization], self.calibrated and not lookup
+            layout = LAYOUTS[self.quantization]
+            calibrated = self.calibrated and not lookup
             return QuantisingMatrix(library, inputs, parts, layout, calibrated)
         return (OneDnnMatrix if self.uses_amx else PackedMatrix)(library, inputs, parts, self.dtype)

@@ -10,7 +10,8 @@ import psutil
 import torch
 from torch import Tensor
 
-_PROBE_BYTES, _PROBE_ROUNDS = 2**30, 10
+_PROBE_BYTES = 2**30
+_PROBE_ROUNDS = 10
 
 
 def is_rehearsal() -> bool:

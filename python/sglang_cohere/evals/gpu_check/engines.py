@@ -16,7 +16,8 @@ class OpenAiEngine:
     """Times a server. Its prefix cache is never flushed, so each round needs new prompts."""
 
     def __init__(self, server: Server) -> None:
-        self.pid, self._client = server.pid, Client(server.url)
+        self.pid = server.pid
+        self._client = Client(server.url)
         self._model = self._client.get("/v1/models")["data"][0]["id"]
 
     def settings(self) -> str:

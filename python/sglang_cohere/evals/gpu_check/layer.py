@@ -33,10 +33,13 @@ class Layer:
         def draw(*size: int, scale: float = 1) -> Tensor:
             return torch.randn(size, device=device).mul_(scale).to(dtype)
 
-        self._dim, queries = shape.head_dim, shape.heads * shape.head_dim
+        self._dim = shape.head_dim
+        queries = shape.heads * shape.head_dim
         self._widths = [queries, *[shape.kv_heads * shape.head_dim] * 2, 2 * shape.mlp]
-        self._x, self._update = draw(tokens, shape.hidden), draw(tokens, shape.hidden)
-        self._weight, self._positions = draw(shape.hidden), torch.arange(tokens, device=device)
+        self._x = draw(tokens, shape.hidden)
+        self._update = draw(tokens, shape.hidden)
+        self._weight = draw(shape.hidden)
+        self._positions = torch.arange(tokens, device=device)
         self._table = draw(tokens, shape.head_dim).float()
         self._first = draw(sum(self._widths), shape.hidden, scale=shape.hidden**-0.5)
         self._second = draw(shape.hidden, queries + shape.mlp, scale=(queries + shape.mlp) ** -0.5)
@@ -58,7 +61,8 @@ class Layer:
         return functional.linear(q, self._o) + functional.linear(swiglu, self._down)
 
     def forms_agree(self) -> bool:
-        ours, plain = self.ours().float(), self.plain().float()
+        ours = self.ours().float()
+        plain = self.plain().float()
         return bool((ours - plain).abs().max() <= 2 * tolerance(self._x.dtype) * plain.abs().max())
 
     def _rotate(self, q: Tensor, k: Tensor) -> None:

@@ -24,8 +24,10 @@ from sglang_cohere.sizing.capacity import GIB
 # One step that hangs may take this share of the time, so that the others still run.
 _STEP_SHARE = 0.45
 # What a small model's server takes while it starts.
-_SERVER_CORES, _SERVER_BYTES = 2, 4 * GIB
-_STOP_SECONDS, _LOG_LINES = 5, 60
+_SERVER_CORES = 2
+_SERVER_BYTES = 4 * GIB
+_STOP_SECONDS = 5
+_LOG_LINES = 60
 
 
 def check_gpu(names: Sequence[str], flags: Sequence[str], seconds: float, output: Path) -> Report:
@@ -46,10 +48,13 @@ class _Run:
         self, names: Sequence[str], flags: Sequence[str], seconds: float, output: Path
     ) -> None:
         self._started = time.monotonic()
-        self._flags, self._seconds, self._output = list(flags), seconds, output
+        self._flags = list(flags)
+        self._seconds = seconds
+        self._output = output
         self._machine = {**device.describe(), "flags": " ".join(flags)}
         self._outcomes = {name: _failure("it did not run") for name in names}
-        self._stopped, self._lock = threading.Event(), threading.Lock()
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
         self._save()
 
     def take(self, name: str) -> None:

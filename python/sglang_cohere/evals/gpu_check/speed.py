@@ -24,7 +24,8 @@ from sglang_cohere.spec import ModelSpec, parse_spec
 from sglang_cohere.weights.names import checkpoint_shapes, expert_of
 
 _NORTH = {**NORTH_DEEP, "num_experts": 128}
-_PREFILL, _CROWD = "prefill 4096", "decode, 64 streams"
+_PREFILL = "prefill 4096"
+_CROWD = "decode, 64 streams"
 _LOADS: tuple[Load, ...] = (
     Load(streams=1, prompt_tokens=4096, prefill_cell=_PREFILL),
     Load(streams=1, prompt_tokens=32, decode_cell=ONE_STREAM),
@@ -32,7 +33,9 @@ _LOADS: tuple[Load, ...] = (
     Load(streams=64, prompt_tokens=32, decode_cell=_CROWD),
     Load(streams=256, prompt_tokens=100, prefill_cell=MMLU, shared_tokens=550),
 )
-_ROUNDS, _STEPS, _CHUNK = 3, 64, 4096
+_ROUNDS = 3
+_STEPS = 64
+_CHUNK = 4096
 _MIN_BANDWIDTH = 0.8
 # Two servers run at once, each with a pool and graphs beside its weights.
 _WEIGHT_SHARE = 0.25
@@ -95,9 +98,13 @@ def _take_turns(
 ) -> dict[str, dict[str, list[float]]]:
     engines = {name: OpenAiEngine(server) for name, server in servers.items()}
     speeds: dict[str, dict[str, list[float]]] = {name: {} for name in servers}
-    loads, rounds, steps = _LOADS, _ROUNDS, _STEPS
+    loads = _LOADS
+    rounds = _ROUNDS
+    steps = _STEPS
     if device.is_rehearsal():
-        loads, rounds, steps = tuple(map(_shrunk, _LOADS)), 1, 2
+        loads = tuple(map(_shrunk, _LOADS))
+        rounds = 1
+        steps = 2
     # The first round compiles kernels, and is not counted.
     for seed, load, name in itertools.product(range(1 + rounds), loads, engines):
         timed = load.time(engines[name], spec.vocab_size, steps, seed)

@@ -121,10 +121,10 @@ def _raw_line(item: Item, reply: Any) -> str:
     return json.dumps(stamped("mmlu-answer", record)) + "\n"
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _at_least(minimum: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}, not {text}")
         return int(text)
 
     return whole_number

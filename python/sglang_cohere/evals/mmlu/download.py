@@ -12,7 +12,8 @@ from sglang_cohere.evals.mmlu.files import DataError
 from sglang_cohere.weights.cache import cache_folder, new_folder
 
 SETTING = "SGLANG_COHERE_MMLU_DIR"
-_REPOSITORY, _ARCHIVE = "cais/mmlu", "data.tar"
+_REPOSITORY = "cais/mmlu"
+_ARCHIVE = "data.tar"
 _REVISION = "c30699e8356da336a370243923dbaf21066bb9fe"
 _SHA256 = "bec563ba4bac1d6aaf04141cd7d1605d7a5ca833e38f994051e818489592989b"
 _WANTED = re.compile(r"data/((dev|test)/\w+\.csv)")

@@ -55,7 +55,8 @@ def _rows(text: str) -> list[tuple[int, list[str]]]:
     text = re.sub(r"\r+\n?", "\n", text)
 
     def split(delimiter: str) -> list[tuple[int, list[str]]]:
-        reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter), []
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+        rows = []
         for cells in reader:
             while cells and not cells[-1].strip():
                 cells.pop()

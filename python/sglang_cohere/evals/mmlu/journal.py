@@ -39,7 +39,9 @@ class Journal:
         key = json.dumps([importlib.metadata.version("sglang-cohere"), *run])
         self._file = cache_folder() / "mmlu-runs" / hashlib.sha256(key.encode()).hexdigest()[:16]
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        self._lock, self._started, self._earlier_seconds = threading.Lock(), time.monotonic(), 0.0
+        self._lock = threading.Lock()
+        self._started = time.monotonic()
+        self._earlier_seconds = 0.0
         self.replies: dict[int, Any] = {}
         if restart:
             self.discard()

@@ -28,7 +28,7 @@ class Score:
         return self.interval_among(math.inf)
 
     def interval_among(self, population: float) -> tuple[float, float]:
-        """The 95% interval of the whole population's score, which narrows as the sample nears all."""
+        """The population's 95% interval, which narrows as the sample nears all of it."""
         unseen = 1 - (self.total - 1) / (population - 1)
         share = self.correct / self.total
         spread = _Z_95**2 * unseen / self.total
@@ -108,14 +108,14 @@ class Gate:
 
     def judge(self, score: Score) -> tuple[Verdict, str]:
         """A sample decides only when its whole interval lies on one side of the mark."""
-        least = self.published.percent - ALLOWED_DROP
+        mark = self.published.percent - ALLOWED_DROP
         low, high = score.interval_among(TEST_QUESTIONS)
         found = f"the score is {score.percent:.2f}"
         if score.total < TEST_QUESTIONS:
             found = f"the score on all questions lies between {low:.2f} and {high:.2f} (95%)"
-        reason = f"{found}, and must be at least {least:.1f}."
-        if low >= least:
+        reason = f"{found}, and must be at least {mark:.1f}."
+        if low >= mark:
             return Verdict.PASS, reason
-        if high < least:
+        if high < mark:
             return Verdict.FAIL, reason
         return Verdict.TOO_FEW_QUESTIONS_TO_TELL, f"{reason} Raise --limit, or drop it."

@@ -4,7 +4,8 @@ from sglang_cohere.evals.pictures import data_url, picture
 from sglang_cohere.evals.verify.probes import Probe, Reading
 from sglang_cohere.evals.verify.target import Target
 
-_STEPS, _TOP_TOKENS = 12, 5
+_STEPS = 12
+_TOP_TOKENS = 5
 
 
 def take_image_probes(target: Target, checkpoint: str) -> list[Probe]:
@@ -13,7 +14,8 @@ def take_image_probes(target: Target, checkpoint: str) -> list[Probe]:
 
     processor = AutoProcessor.from_pretrained(checkpoint)
     side = processor.image_processor.size["height"]
-    image, text = picture(2 * side, side), f"{processor.image_token} This picture shows"
+    image = picture(2 * side, side)
+    text = f"{processor.image_token} This picture shows"
     inputs = processor(images=[image], text=text, return_tensors="pt")
     fields = {
         "image_data": data_url(image),

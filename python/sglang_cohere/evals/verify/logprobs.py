@@ -16,7 +16,8 @@ from sglang_cohere.evals.verify.report import Check
 # The mean error before the window, by how the server computes.
 BOUNDS = {"float32": 1e-3, "16 bits": 0.1, "quantised": 0.45}
 # A later row may have this many times that error, or the floor. Rounding does not jump there.
-_GROWTH, _FLOORS = 2.5, {"float32": 1e-3, "16 bits": 0.04, "quantised": 0.04}
+_GROWTH = 2.5
+_FLOORS = {"float32": 1e-3, "16 bits": 0.04, "quantised": 0.04}
 _EDGE_POSITIONS = 8
 _UNLIMITED = 10**9
 _PHASES_BY_REGION = ("prefill", "cached prefix", "decode")
@@ -49,7 +50,8 @@ def compare(
     checks = []
     for row in rows:
         bound = later_bound if later_bound and row != first else BOUNDS[precision]
-        error, name = errors[row].mean().item(), " ".join(row).strip()
+        error = errors[row].mean().item()
+        name = " ".join(row).strip()
         detail = f"mean error {error:.2g} of {len(errors[row])} logprobs, at most {bound:.2g}"
         if error <= bound:
             checks.append(Check(name, "passed", detail))
@@ -133,7 +135,8 @@ def _explain(
 
 def _with_one_cause_a_phase(checks: list[Check]) -> list[Check]:
     """A phase's first failure says the most: later positions inherit its wrong keys."""
-    explained, result = set(), []
+    explained = set()
+    result = []
     for check in checks:
         phase = check.name.split()[0]
         result.append(

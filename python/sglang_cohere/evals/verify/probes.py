@@ -10,7 +10,8 @@ from torch import Tensor
 from sglang_cohere.evals.verify.target import Target
 
 Phase = Literal["prefill", "cached prefix", "decode", "mixed batch", "reused slots", "image"]
-_TOP_TOKENS, _STEPS = 5, 16
+_TOP_TOKENS = 5
+_STEPS = 16
 # A cached prefix ends on a page of any backend.
 _PAGE = 64
 
@@ -35,7 +36,8 @@ def take_probes(target: Target, window: int | None, repeats: int) -> list[Probe]
     edge = window or _PAGE
     length = -(-(edge + max(edge // 8, 2 * _STEPS)) // _PAGE) * _PAGE
     length = min(length, target.longest_prompt - 3 * _STEPS)
-    generator, probes = random.Random(0), []
+    generator = random.Random(0)
+    probes = []
     for _ in range(repeats):
         long = target.filler(length + _STEPS, generator)
         short = target.filler(min(max(edge - _STEPS // 2, 2), length), generator)

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from sglang_cohere.evals.results import write_result
 
-_CELL, _MARGIN = 56, 72
+_CELL = 56
+_MARGIN = 72
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class Report:
         shapes += [label(column, -0.8, str(length)) for column, length in enumerate(lengths)]
         shapes += [label(-1.1, row, f"{depth:.0%}") for row, depth in enumerate(depths)]
         for cell in self.retrievals:
-            column, row = lengths.index(cell.length), depths.index(cell.depth)
+            column = lengths.index(cell.length)
+            row = depths.index(cell.depth)
             colour, word = ("#2166ac", "found") if cell.found else ("#b2182b", "lost")
             place = f'x="{_MARGIN + _CELL * column}" y="{_MARGIN + _CELL * row}"'
             shapes.append(

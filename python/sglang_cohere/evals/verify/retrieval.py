@@ -8,7 +8,9 @@ from sglang_cohere.evals.verify.report import Check, Retrieval
 from sglang_cohere.evals.verify.target import Target
 
 _DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-_SHORTEST, _STEP, _REPLY_TOKENS = 128, 4, 12
+_SHORTEST = 128
+_STEP = 4
+_REPLY_TOKENS = 12
 # A sound model misses now and then.
 _MIN_FOUND = 0.9
 _OPENING = "A secret code is hidden in this story.\n\n"
@@ -52,8 +54,10 @@ def _finds(target: Target, length: int, depth: float) -> bool:
     generator = random.Random(f"{length} {depth}")
     code = str(generator.randrange(10_000, 100_000))
     opening = target.tokenize(_OPENING, first=True)
-    fact, question = target.tokenize(_FACT.format(code)), target.tokenize(_QUESTION)
+    fact = target.tokenize(_FACT.format(code))
+    question = target.tokenize(_QUESTION)
     room = max(length - len(opening) - len(fact) - len(question), 0)
-    story, cut = target.filler(room, generator, first=False), round(room * depth)
+    story = target.filler(room, generator, first=False)
+    cut = round(room * depth)
     prompt = opening + story[:cut] + fact + story[cut:] + question
     return code in target.client.generate(prompt, _REPLY_TOKENS)["text"]

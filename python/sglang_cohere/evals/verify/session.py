@@ -29,11 +29,13 @@ from sglang_cohere.weights.config_file import read_config
 from sglang_cohere.weights.quantization import stored_quantization
 
 # A short window has few positions at its edge, and is cheap to probe again.
-_SHORT_WINDOW, _SHORT_WINDOW_REPEATS = 64, 4
+_SHORT_WINDOW = 64
+_SHORT_WINDOW_REPEATS = 4
 
 
 def verify(args: argparse.Namespace, launch_flags: Sequence[str]) -> Report:
-    report, probes = Report(), []
+    report = Report()
+    probes = []
     with tempfile.TemporaryDirectory() as scratch:
         try:
             with _server(args, launch_flags, Path(scratch)) as client:

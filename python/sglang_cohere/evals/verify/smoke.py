@@ -10,7 +10,8 @@ from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.verify.report import Check
 from sglang_cohere.evals.verify.target import Target
 
-_TOKENS, _AT_ONCE = 8, 8
+_TOKENS = 8
+_AT_ONCE = 8
 # A batch rounds otherwise than a lone request. Another request's answer differs by far more.
 _MAX_DRIFT = 0.25
 _GREEDY = {"max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True}

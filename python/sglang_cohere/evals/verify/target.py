@@ -20,7 +20,8 @@ class Target:
     def __init__(self, client: Client, **fields: Any) -> None:
         """`fields` go with each request for logprobs, as an adapter's name does."""
         self.fields = fields
-        self.client, self.settings = client, client.get("/server_info")
+        self.client = client
+        self.settings = client.get("/server_info")
         self.name: str = self.settings["served_model_name"]
         self.longest_prompt: int = self.settings["max_req_input_len"] - 1
 

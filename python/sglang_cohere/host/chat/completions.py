@@ -32,17 +32,16 @@ class CohereChat(CoherePrompting, serving_chat.OpenAIServingChat):
     def _convert_to_internal_request(self, request: Any, raw_request: Any = None) -> Any:
         adapted, request = super()._convert_to_internal_request(request, raw_request)
         if turn := turn_of(request):
-            settings, adapted.turn = self._reading_settings(), turn
+            settings = self._reading_settings()
+            adapted.turn = turn
             ends = [] if request.ignore_eos else settings["stop_token_ids"]
             settings["stop_token_ids"] = [*(request.stop_token_ids or ()), *ends] or None
             adapted.sampling_params.update(settings)
         return adapted, request
 
     def _build_chat_response(self, request: Any, ret: list[Any], *args: Any, **kwargs: Any) -> Any:
-        response, turn = (
-            super()._build_chat_response(request, ret, *args, **kwargs),
-            turn_of(request),
-        )
+        response = super()._build_chat_response(request, ret, *args, **kwargs)
+        turn = turn_of(request)
         if not turn or not isinstance(response, protocol.ChatCompletionResponse):
             return response
         choices = [
@@ -51,7 +50,9 @@ class CohereChat(CoherePrompting, serving_chat.OpenAIServingChat):
         return _CitedResponse(**{**dict(response), "choices": choices})
 
     async def _generate_stream_content(self, **step: Any) -> AsyncIterator[str]:
-        request, chunk, index = step["request"], step["content"], step["index"]
+        request = step["request"]
+        chunk = step["content"]
+        index = step["index"]
         if not (turn := turn_of(request)):
             async for line in super()._generate_stream_content(**step):
                 yield line
@@ -61,7 +62,8 @@ class CohereChat(CoherePrompting, serving_chat.OpenAIServingChat):
         reader, reply = step["parser_dict"][index]
         deltas = [d for event in reader.events(chunk) if (d := _delta(event, reply, turn))]
         step["has_tool_calls"][index] = reply.has_whole_calls
-        info, logprobs = chunk["meta_info"], step["choice_logprobs"]
+        info = chunk["meta_info"]
+        logprobs = step["choice_logprobs"]
         frame = {"id": info["id"], "object": "chat.completion.chunk", "created": step["created"]}
         frame["model"] = request.model
         if step["continuous_usage_stats"]:

@@ -40,7 +40,8 @@ class AnsweringManager:
         return self._answering(request, turn, raw_request)
 
     async def _answering(self, request: Any, turn: Turn, raw_request: Any) -> AsyncIterator[Any]:
-        second, reader = copy.deepcopy(request), ChunkReader(turn)
+        second = copy.deepcopy(request)
+        reader = ChunkReader(turn)
         held: list[Any] | None = []
         async for chunk in self._manager.generate_request(request, raw_request):
             if held is None:
@@ -52,7 +53,8 @@ class AnsweringManager:
                     yield earlier
                 held = None
         if held and reader.parser.declined_tools:
-            second.input_ids, second.rid = turn.answer_prompt_ids, None
+            second.input_ids = turn.answer_prompt_ids
+            second.rid = None
             second.sampling_params.pop("structural_tag", None)
             # SGLang aborts the first object when the client leaves.
             vars(request).clear()
@@ -74,5 +76,6 @@ def _take_logit_processor(request: Any, raw_request: Any) -> None:
     if getattr(request, "custom_logit_processor", True) or not isinstance(body, dict):
         return
     if isinstance(processor := body.get("custom_logit_processor"), str):
-        request.custom_logit_processor, params = processor, body.get("custom_params")
+        request.custom_logit_processor = processor
+        params = body.get("custom_params")
         request.sampling_params["custom_params"] = params if isinstance(params, dict) else None

@@ -23,7 +23,8 @@ class CoherePrompting:
     ) -> Any:
         if request.input_ids is not None:
             return super()._process_messages(request, is_multimodal)  # type: ignore[misc]
-        turn, defaults = turn_of(request), self.default_chat_template_kwargs
+        turn = turn_of(request)
+        defaults = self.default_chat_template_kwargs
         if turn is None:
             conversation = conversation_of(
                 request, self._effective_tools(request), defaults, output_constrained

@@ -14,8 +14,11 @@ class ChunkReader:
     """Reads one choice. A chunk holds all text so far, unless the server streams increments."""
 
     def __init__(self, turn: Turn) -> None:
-        self.parser, self._characters, self._tokens = ReplyParser(turn.reply_format), 0, 0
-        self._is_finished, self._is_incremental = False, get_serving().incremental_streaming_output
+        self.parser = ReplyParser(turn.reply_format)
+        self._characters = 0
+        self._tokens = 0
+        self._is_finished = False
+        self._is_incremental = get_serving().incremental_streaming_output
 
     def events(self, chunk: Mapping[str, Any]) -> list[Event]:
         if self._is_finished:
@@ -28,5 +31,6 @@ class ChunkReader:
 
     def logprobs(self, chunk: Mapping[str, Any]) -> list[tuple[float, int, str]]:
         rows = chunk["meta_info"].get("output_token_logprobs") or []
-        new, self._tokens = rows[self._tokens :], 0 if self._is_incremental else len(rows)
+        new = rows[self._tokens :]
+        self._tokens = 0 if self._is_incremental else len(rows)
         return new

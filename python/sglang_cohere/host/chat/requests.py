@@ -64,7 +64,8 @@ def conversation_of(
     documents = variables.pop("documents", None) or getattr(request, "documents", None) or []
     if not isinstance(documents, list):
         raise ValueError("documents must be a list.")
-    options, choice = getattr(request, "citation_options", None), request.tool_choice
+    options = getattr(request, "citation_options", None)
+    choice = request.tool_choice
     kind = request.response_format.type if request.response_format else "text"
     schema = request.response_format.json_schema.schema_ if kind == "json_schema" else {}
     return Conversation(
@@ -95,7 +96,8 @@ def _message(message: Any) -> Message:
     role: Any = {"developer": "system", "root": "system", "function": "tool"}.get(
         message.role, message.role
     )
-    thinking, content = getattr(message, "reasoning_content", None), message.content or ""
+    thinking = getattr(message, "reasoning_content", None)
+    content = message.content or ""
     if role not in ("system", "user", "assistant", "tool"):
         raise ValueError(f"Cohere's chat format has no {role} role.")
     if not isinstance(content, str):

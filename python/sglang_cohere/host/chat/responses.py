@@ -50,7 +50,8 @@ class CohereResponses(CoherePrompting, serving_responses.OpenAIServingResponses)
 
 class _Stream:
     def __init__(self, reader: ChunkReader) -> None:
-        self._reader, self._reply = reader, Reply()
+        self._reader = reader
+        self._reply = Reply()
 
     @classmethod
     def new_responses_stream(cls, request: Any, **_: Any) -> "_Stream":
@@ -59,7 +60,8 @@ class _Stream:
         return cls(ChunkReader(turn))
 
     def step(self, chunk: Mapping[str, Any], finish_reason: Any) -> tuple[str, str, list[Any]]:
-        texts, calls = {"thinking": "", "answer": ""}, []
+        texts = {"thinking": "", "answer": ""}
+        calls = []
         for event in self._reader.events(chunk):
             self._reply.add(event)
             index = len(self._reply.calls) - 1

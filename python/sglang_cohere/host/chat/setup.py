@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 def remember_templates(manager: Any) -> str | None:
     """Keeps all templates, before SGLang picks one. Returns why our chat cannot serve, if so."""
-    flags, tokenizer = get_serving(), manager.tokenizer
+    flags = get_serving()
+    tokenizer = manager.tokenizer
     if tokenizer is None:
         return "the server has no tokenizer"
     if any(manager.config_value(f"{kind}_parser") for kind in ("reasoning", "tool_call")):

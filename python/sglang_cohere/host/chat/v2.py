@@ -28,7 +28,8 @@ async def answer(raw_request: Request) -> Response:
     try:
         body = await raw_request.body()
         turn, request = await asyncio.to_thread(_prepare, chat, body, raw_request)
-        view, reader = ReplyView(turn), ChunkReader(turn)
+        view = ReplyView(turn)
+        reader = ChunkReader(turn)
         chunks = manager.generate_request(request, raw_request)
         first = _checked(await anext(chunks))
     except ValidationError as error:

@@ -82,7 +82,8 @@ class CpuAttentionBackend(AttentionBackend):
         return layer.k_scale_float or 1, layer.v_scale_float or layer.k_scale_float or 1
 
     def _locate(self, batch: Any, window: int | None) -> PagedBatch:
-        lengths, queries = batch.seq_lens.tolist(), new_token_counts(batch)
+        lengths = batch.seq_lens.tolist()
+        queries = new_token_counts(batch)
         if batch.forward_mode.is_target_verify():
             lengths = [length + count for length, count in zip(lengths, queries, strict=True)]
         # Slots from before the first query's window may already belong to another request.

@@ -13,7 +13,8 @@ _MEM_FRACTION = 0.95
 # The default KV pool takes at most this share of the memory that the weights leave ...
 _POOL_SHARE = 0.5
 # ... and no more than this many full contexts, or this many tokens if that is more.
-_POOL_CONTEXTS, _POOL_TOKENS = 4, 32768
+_POOL_CONTEXTS = 4
+_POOL_TOKENS = 32768
 # A CPU's multipliers are saturated well before this, so a longer chunk would only take more
 # memory and make running requests wait longer.
 _CHUNK_TOKENS = 512

@@ -7,19 +7,23 @@ _TYPE = "i"
 _WIDTH = array(_TYPE).itemsize
 # Each of a request's first few drafts is nearly free while memory sets the pace. In a larger
 # batch the multipliers are busy, so only a long match is worth a guess.
-_SMALL_BATCH, _UNTRUSTED_ALONE, _UNTRUSTED_IN_BATCH = 2, 2, 6
+_SMALL_BATCH = 2
+_UNTRUSTED_ALONE = 2
+_UNTRUSTED_IN_BATCH = 6
 
 
-def guess_next(tokens: Sequence[int], most: int, batch_size: int) -> list[int]:
-    """At most `most` tokens, and the more the longer the match. The latest match wins a tie."""
+def guess_next(tokens: Sequence[int], max_drafts: int, batch_size: int) -> list[int]:
+    """Guesses more tokens the longer the match is. The latest match wins a tie."""
     untrusted = _UNTRUSTED_ALONE if batch_size <= _SMALL_BATCH else _UNTRUSTED_IN_BATCH
     history = array(_TYPE, tokens).tobytes()
-    end, count = None, 0
+    end = None
+    count = 0
     # Each token matched beyond the untrusted ones earns two drafts, but the first earns one.
-    for length in range(untrusted + 1, untrusted + most // 2 + 2):
+    for length in range(untrusted + 1, untrusted + max_drafts // 2 + 2):
         if length >= len(tokens) or (found := _latest_end(history, length, end)) is None:
             break
-        end, count = found, min(2 * (length - untrusted) - 1, most)
+        end = found
+        count = min(2 * (length - untrusted) - 1, max_drafts)
     if end is None:
         return []
     # A match may run into the guess itself, when the text repeats with a short period.

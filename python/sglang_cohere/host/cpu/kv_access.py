@@ -24,7 +24,8 @@ def sliding_slot_translator(runner: Any) -> Callable[[Tensor], Tensor] | None:
 def layer_cache(runner: Any, layer_id: int) -> tuple[Tensor, Tensor]:
     """A layer's keys and values, each as [slot, KV heads x head_dim]."""
     pool = runner.token_to_kv_pool
-    keys, values = pool.get_key_buffer(layer_id), pool.get_value_buffer(layer_id)
+    keys = pool.get_key_buffer(layer_id)
+    values = pool.get_value_buffer(layer_id)
     if keys.dim() != 3:
         raise ValueError("The CPU attention backend needs SGLang's default KV cache layout.")
     return keys.view(len(keys), -1), values.view(len(values), -1)

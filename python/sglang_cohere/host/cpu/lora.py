@@ -54,7 +54,8 @@ class CpuLoraBackend(BaseLoRABackend):
         **__: Any,
     ) -> None:
         def route(row_slots: Sequence[int], counts: Sequence[int]) -> _Routing:
-            runs, first = [], 0
+            runs = []
+            first = 0
             for slot, group in itertools.groupby(zip(row_slots, counts, strict=True), _first):
                 end = first + sum(count for _, count in group)
                 if ranks[slot]:

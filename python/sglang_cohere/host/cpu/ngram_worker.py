@@ -31,7 +31,8 @@ _LOGPROB_LISTS = (
 class ChainWorker(BaseSpecWorker):
     def __init__(self, target_worker: Any, **_: Any) -> None:
         super().__init__()
-        self._target_worker, self._draft_worker = target_worker, None
+        self._target_worker = target_worker
+        self._draft_worker = None
         self.model_runner = target_worker.model_runner
         self.speculative_num_draft_tokens = get_spec().speculative_num_draft_tokens
         self.speculative_num_steps = get_spec().speculative_num_steps
@@ -40,8 +41,10 @@ class ChainWorker(BaseSpecWorker):
     def forward_batch_generation(self, batch: Any, **_: Any) -> Any:
         if batch.forward_mode.is_decode():
             reqs = batch.reqs
-            most = 0 if any(map(_counts_draws, reqs)) else self.speculative_num_draft_tokens - 1
-            return self._verify(batch, [self._chain(req, most, len(reqs)) for req in reqs])
+            max_drafts = (
+                0 if any(map(_counts_draws, reqs)) else self.speculative_num_draft_tokens - 1
+            )
+            return self._verify(batch, [self._chain(req, max_drafts, len(reqs)) for req in reqs])
         result = self.target_worker.forward_batch_generation(batch)
         result.new_seq_lens = batch.seq_lens
         result.next_draft_input = self._carried(batch.seq_lens)
@@ -55,14 +58,16 @@ class ChainWorker(BaseSpecWorker):
     def list_external_corpora(self) -> dict[str, int]:
         return {}
 
-    def _chain(self, req: Any, most: int, batch_size: int) -> list[int]:
+    def _chain(self, req: Any, max_drafts: int, batch_size: int) -> list[int]:
         """The request's last token, which has no key yet, and then the drafts."""
         tokens = [*req.origin_input_ids_unpadded, *req.output_ids]
         left = req.sampling_params.max_new_tokens - len(req.output_ids)
         room = self.model_runner.model_config.context_len - len(tokens)
-        most = min(most, left - 1, room)
-        drafting = most > 0 and req.grammar is None  # SGLang advances a grammar once per step.
-        return [tokens[-1], *(guess_next(tokens, most, batch_size) if drafting else ())]
+        max_drafts = min(max_drafts, left - 1, room)
+        drafting = (
+            max_drafts > 0 and req.grammar is None
+        )  # SGLang advances a grammar once per step.
+        return [tokens[-1], *(guess_next(tokens, max_drafts, batch_size) if drafting else ())]
 
     def _verify(self, batch: Any, chains: list[list[int]]) -> Any:
         forward_batch = self._forward_batch(batch, chains)
@@ -91,7 +96,8 @@ class ChainWorker(BaseSpecWorker):
 
     def _forward_batch(self, batch: Any, chains: list[list[int]]) -> Any:
         """Turns the batch into one that verifies the chains. The scheduler undoes that later."""
-        starts, counts = batch.seq_lens.tolist(), [len(chain) for chain in chains]
+        starts = batch.seq_lens.tolist()
+        counts = [len(chain) for chain in chains]
         spans = zip(batch.req_pool_indices.tolist(), starts, counts, strict=True)
         rows, positions = torch.tensor(
             [(row, start + index) for row, start, count in spans for index in range(count)]
@@ -121,14 +127,17 @@ class ChainWorker(BaseSpecWorker):
         firsts = torch.tensor([0, *itertools.accumulate(map(len, chains))][:-1])
         decoding = copy.copy(forward_batch)
         decoding.forward_mode = ForwardMode.DECODE
-        accepted, going, steps = [1] * len(chains), list(range(len(chains))), []
+        accepted = [1] * len(chains)
+        going = list(range(len(chains)))
+        steps = []
         while going:
             rows = firsts + torch.tensor(accepted) - 1
             decoding.positions = forward_batch.positions[rows]
             output = LogitsProcessorOutput(next_token_logits=logits[rows])
             tokens = self.model_runner.sample(output, decoding)
             steps.append((tokens, output, rows))
-            drawn, step = tokens.tolist(), len(steps)
+            drawn = tokens.tolist()
+            step = len(steps)
             going = [index for index in going if chains[index][step : step + 1] == [drawn[index]]]
             for index in going:
                 accepted[index] += 1

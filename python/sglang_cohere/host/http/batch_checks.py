@@ -54,7 +54,8 @@ def listed(value: Any) -> list[Any]:
 
 def _count_prompts(request: Any) -> tuple[int, bool]:
     """Returns the number of prompts, and whether they came as a batch."""
-    ids, embeds = request.input_ids, getattr(request, "input_embeds", None)
+    ids = request.input_ids
+    embeds = getattr(request, "input_embeds", None)
     if request.text is not None:
         if request.text == [] or not (all(listed(request.text)) or request.contains_mm_input()):
             raise ValueError("The prompt is empty.")

@@ -23,7 +23,8 @@ class ImageProcessor(BaseMultimodalProcessor):
         super().__init__(hf_config, server_args, processor, *args, **kwargs)
         spec = spec_of(hf_config)
         assert spec.vision
-        self._vision, self._context = spec.vision, spec.context_length
+        self._vision = spec.vision
+        self._context = spec.context_length
         self._tiler = Tiler(processor, spec.vision)
 
     async def process_mm_data_async(
@@ -39,7 +40,9 @@ class ImageProcessor(BaseMultimodalProcessor):
             raise ValueError(
                 f"The request has {len(image_data)} images; the limit is {MAX_IMAGES}."
             )
-        loop, tiles, counts = asyncio.get_running_loop(), [], []
+        loop = asyncio.get_running_loop()
+        tiles = []
+        counts = []
         # One at a time, so that only one decoded image is in memory.
         for number, source in enumerate(image_data, 1):
             try:
@@ -61,13 +64,13 @@ class ImageProcessor(BaseMultimodalProcessor):
         fields = source if isinstance(source, Mapping) else {"url": source}
         if dataclasses.is_dataclass(source):
             fields = vars(source)
-        most = fields.get("max_dynamic_patch") or getattr(request, "max_dynamic_patch", None)
-        most = 1 if fields.get("detail") == "low" else most or self._tiler.max_tiles
-        if not isinstance(most, int) or most < 1:
-            raise ValueError(f"max_dynamic_patch is {most!r}, not a positive whole number")
+        max_tiles = fields.get("max_dynamic_patch") or getattr(request, "max_dynamic_patch", None)
+        max_tiles = 1 if fields.get("detail") == "low" else max_tiles or self._tiler.max_tiles
+        if not isinstance(max_tiles, int) or max_tiles < 1:
+            raise ValueError(f"max_dynamic_patch is {max_tiles!r}, not a positive whole number")
         url = fields.get("url")
         if isinstance(url, Image.Image):
-            return self._tiler.tiles_of(url.convert("RGB"), most)
+            return self._tiler.tiles_of(url.convert("RGB"), max_tiles)
         if not isinstance(url, str | bytes):
             raise ValueError("it is not a URL, a path or base64")
-        return self._tiler.tiles_of(decode_image(fetch_image(url)), most)
+        return self._tiler.tiles_of(decode_image(fetch_image(url)), max_tiles)

@@ -13,9 +13,9 @@ _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
 def check_sampling(settings: Mapping[str, Any], vocab_size: int) -> None:
-    for name, (least, most) in _RANGES.items():
+    for name, (minimum, maximum) in _RANGES.items():
         if settings.get(name) is not None:
-            _check_range(name, settings[name], least, most)
+            _check_range(name, settings[name], minimum, maximum)
     for bias in (settings.get("logit_bias") or {}).values():
         _check_range("A value of logit_bias", bias, -_LARGEST_BIAS, _LARGEST_BIAS)
     patterns = settings.get("stop_regex") or ()
@@ -29,8 +29,8 @@ def check_sampling(settings: Mapping[str, Any], vocab_size: int) -> None:
 
 
 def check_logprobs(request: Any, vocab_size: int) -> None:
-    most = min(vocab_size, MAX_TOP_LOGPROBS)
-    _check_range("The number of top logprobs", request.top_logprobs_num or 0, 0, most)
+    maximum = min(vocab_size, MAX_TOP_LOGPROBS)
+    _check_range("The number of top logprobs", request.top_logprobs_num or 0, 0, maximum)
     _check_range("logprob_start_len", request.logprob_start_len or 0, -1, 2**31 - 1)
 
 
@@ -44,6 +44,8 @@ def _check_some_token_stays(settings: Mapping[str, Any], vocab_size: int) -> Non
         _check_range("A stop token id", token_id, 0, vocab_size - 1)
 
 
-def _check_range(name: str, value: Any, least: float, most: float) -> None:
-    if not isinstance(value, int | float) or not least <= value <= most:
-        raise ValueError(f"{name} is {value!r:.40}, but must be a number from {least} to {most}.")
+def _check_range(name: str, value: Any, minimum: float, maximum: float) -> None:
+    if not isinstance(value, int | float) or not minimum <= value <= maximum:
+        raise ValueError(
+            f"{name} is {value!r:.40}, but must be a number from {minimum} to {maximum}."
+        )

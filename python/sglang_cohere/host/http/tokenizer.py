@@ -39,7 +39,8 @@ def served_tokenizer() -> Any:
     from sglang.srt.managers.detokenizer_manager import get_tokenizer
     from sglang.srt.runtime_context import get_model, get_serving
 
-    flags, model = get_serving(), get_model()
+    flags = get_serving()
+    model = get_model()
     if flags.skip_tokenizer_init and not checkpoint_file(
         flags.tokenizer_path, "tokenizer.json", model.revision
     ):

@@ -37,7 +37,8 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
         return
     require_attached()
     server_args._cohere_plugin = LoadsPluginsOnArrival()
-    spec, flags = spec_of(model_config.hf_config), resolving_view(server_args)
+    spec = spec_of(model_config.hf_config)
+    flags = resolving_view(server_args)
     backends = attention_backends_of(flags)
     Shard.of(spec, rank=0, ranks=flags.tp_size, expert_groups=flags.ep_size or 1)
     _refuse_what_the_model_lacks(flags)

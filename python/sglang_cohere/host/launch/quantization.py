@@ -31,7 +31,8 @@ def choose_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
     Why: SGLang's methods need a GPU and its linear layers, and it has none for MLX.
     Remove when: a model class can declare the quantisation methods that it applies itself.
     """
-    config, flag = model_config.hf_config, model_config.quantization
+    config = model_config.hf_config
+    flag = model_config.quantization
     if not is_ours(config):
         if flag in METHODS:
             raise ValueError(f"--quantization {flag} is for Cohere's models only.")
@@ -46,7 +47,8 @@ def choose_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
     if model_config.model_impl not in OUR_IMPLEMENTATIONS:
         _refuse_for_other_classes(model_config)
     if flag in METHODS:
-        config.packed_quantization, model_config.quantization = flag, None
+        config.packed_quantization = flag
+        model_config.quantization = None
     if settings := config.checkpoint_quantization:
         if on_our_cpu_platform():
             _check_for_cpu(settings, model_config.quantization)
@@ -85,7 +87,8 @@ def _settle_for_vision(model_config: Any) -> None:
     from sglang_cohere.weights.names import VISION_PARTS
     from sglang_cohere.weights.spellings import usual_name, with_usual_names
 
-    config, names = model_config.hf_config, []
+    config = model_config.hf_config
+    names = []
     config.checkpoint_quantization = with_usual_names(config.checkpoint_quantization)
     if on_our_cpu_platform():
         return  # On a CPU each matrix takes the form that it arrives in.

@@ -32,7 +32,8 @@ def calibrating(
     """
     stage = runtime.stage
     missing = set(filter(runtime.holds, checkpoint_shapes(stage.spec)))
-    x, waiting = None, list(stage.layers)
+    x = None
+    waiting = list(stage.layers)
 
     def advance(x: Tensor) -> Tensor:
         while waiting and not any(

@@ -14,7 +14,8 @@ def place_embeddings(_: None, batch: Any) -> None:
     scheduler. Before 1.0 it also rounds them to bfloat16.
     Remove when: `prepare_for_extend` keeps the two kinds of request apart.
     """
-    given, batch.input_embeds = batch.input_embeds, None
+    given = batch.input_embeds
+    batch.input_embeds = None
     if get_parallel().pp_rank > 0:
         batch.replace_embeds = batch.replace_positions = None
     elif given is not None:
@@ -27,4 +28,5 @@ def place_embeddings(_: None, batch: Any) -> None:
         if batch.replace_embeds is not None:
             given = torch.cat([given, batch.replace_embeds])
             positions = torch.cat([positions, batch.replace_positions])
-        batch.replace_embeds, batch.replace_positions = given, positions
+        batch.replace_embeds = given
+        batch.replace_positions = positions

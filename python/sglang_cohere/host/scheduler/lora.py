@@ -41,7 +41,8 @@ def check_adapter(adapter: Any) -> None:
     Remove when: `LoRAAdapter` checks its tensors and reads those keys.
     """
     adapter.scaling = scaling_of(adapter.config.hf_config)
-    spec, groups = spec_of(adapter.base_hf_config), [layer.weights for layer in adapter.layers]
+    spec = spec_of(adapter.base_hf_config)
+    groups = [layer.weights for layer in adapter.layers]
     for tensors in (*groups, adapter.embedding_layers):
         complete(tensors, spec, adapter.config.r)
     if not any(groups) and not adapter.embedding_layers:

@@ -15,7 +15,8 @@ def keep_deepest_branch(
     Remove when: the corpus returns chains for a breadth of 1.
     """
     width = worker.draft_token_num
-    tokens, sees = drafts[0].reshape(-1, width), drafts[1].reshape(-1, width, width)
+    tokens = drafts[0].reshape(-1, width)
+    sees = drafts[1].reshape(-1, width, width)
     on_branch = sees[np.arange(len(sees)), sees.sum(2).argmax(1)].astype(bool)
     order = np.argsort(~on_branch, axis=1, kind="stable")
     return np.take_along_axis(tokens, order, 1).ravel(), np.tril(np.ones_like(sees)).ravel()

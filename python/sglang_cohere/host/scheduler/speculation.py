@@ -26,7 +26,8 @@ def draft_chains(server_args: Any, previous: Callable[[Any], None]) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution
 
     flags = resolving_view(server_args)
-    backends, config = attention_backends_of(flags), model_config_of(server_args).hf_config
+    backends = attention_backends_of(flags)
+    config = model_config_of(server_args).hf_config
     is_ngram = (flags.speculative_algorithm or "").upper() == "NGRAM"
     is_wrong = is_ngram and CPU_BACKEND not in backends and not verifies_trees(backends)
     if is_wrong and is_ours(config) and spec_of(config).window:

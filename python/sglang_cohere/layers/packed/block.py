@@ -49,18 +49,19 @@ class PackedBlock(nn.Module):
         super().__init__()
         workspace = shared_workspace(runtime)
         storage = workspace.storage
-        self._shard, self._head_dim, self._workspace = runtime.shard, spec.head_dim, workspace
-        self._is_last, self._window = index == len(spec.layers) - 1, spec.layers[index].window
+        self._shard = runtime.shard
+        self._head_dim = spec.head_dim
+        self._workspace = workspace
+        self._is_last = index == len(spec.layers) - 1
+        self._window = spec.layers[index].window
         self._library = active_library()
         self._calls: _Calls | None = None
         self.input_layernorm = Norm(spec.norm, spec.hidden_size, dtype=runtime.exact_dtype)
         self.self_attn = AttentionCore(spec, index, runtime, f"{prefix}.self_attn")
         accept_kv_scales(self.self_attn.attn)
 
-        self._mlp_width, self._experts = (
-            len(self._shard.share(spec.mlp_width(index))),
-            spec.experts_in(index),
-        )
+        self._mlp_width = len(self._shard.share(spec.mlp_width(index)))
+        self._experts = spec.experts_in(index)
         self.mlp: Any = nn.Module()
         if self._experts:
             held = self._shard.experts(self._experts.count)
@@ -135,7 +136,8 @@ class PackedBlock(nn.Module):
         return self.joined_out.bind(work.joined, {"x": work.x})
 
     def _projection(self, work: Activations, parts: tuple[str, ...]) -> Callable[[], None]:
-        multiply, core = self._first_product(work.for_mlp(self._mlp_width), parts), self.self_attn
+        multiply = self._first_product(work.for_mlp(self._mlp_width), parts)
+        core = self.self_attn
         if not core.rotary_emb and not core.q_norm:
             return multiply
         norms = {"q": core.q_norm, "k": core.k_norm}
@@ -150,7 +152,8 @@ class PackedBlock(nn.Module):
         return project
 
     def _update(self, work: Activations) -> Callable[[], None]:
-        work, steps = work.for_mlp(self._mlp_width), []
+        work = work.for_mlp(self._mlp_width)
+        steps = []
         if self._experts:
             norm = _for_kernels(self.input_layernorm)
             steps.append(self.mlp.bind(work.x, norm, keep_residual=self._shard.rank == 0))
@@ -168,7 +171,8 @@ class PackedBlock(nn.Module):
 
     def _load(self, _: nn.Parameter, weight: Any, source: str) -> None:
         """Packs this rank's share straight from the checkpoint, so no unpacked copy is made."""
-        mine, self._calls = self._shard.cut(weight, source, self._head_dim), None
+        mine = self._shard.cut(weight, source, self._head_dim)
+        self._calls = None
         if source in self._all_parts:
             self.joined_in.write(mine, source)
         elif source in ("gate", "up"):

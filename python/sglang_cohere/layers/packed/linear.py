@@ -18,16 +18,21 @@ class PackedLinear(LinearMethodBase):
 
     def __init__(self, storage: Storage, rank: int, dtype: torch.dtype, epilogue: Epilogue) -> None:
         """`dtype` is that of the results."""
-        self._storage, self._rank, self._dtype, self._epilogue = storage, rank, dtype, epilogue
+        self._storage = storage
+        self._rank = rank
+        self._dtype = dtype
+        self._epilogue = epilogue
 
     def get_quant_method(self, layer: Any, prefix: str) -> "PackedLinear":
         return self
 
     def create_weights(self, layer: Any, *_: Any, **sizes: Any) -> None:
-        inputs, (outputs,) = sizes["input_size_per_partition"], sizes["output_partition_sizes"]
+        inputs = sizes["input_size_per_partition"]
+        (outputs,) = sizes["output_partition_sizes"]
         self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float32), requires_grad=False)
         matrix = self._storage.matrix(inputs, {"y": Part(outputs, self._epilogue, self.bias)})
-        layer.weight, layer.matrix = matrix.weight, matrix
+        layer.weight = matrix.weight
+        layer.matrix = matrix
         by_input = isinstance(layer, RowParallelLinear)
         share = inputs if by_input else outputs
         mine = slice(self._rank * share, (self._rank + 1) * share)

@@ -29,7 +29,9 @@ class PackedLoraBlock(PackedBlock):
 
     def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__(spec, index, runtime, prefix)
-        hidden, mlp, dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
+        hidden = spec.hidden_size
+        mlp = spec.intermediate_size
+        dim = spec.head_dim
         empty: dict[str, Any] = {"bias": False, "quant_config": _NoWeights()}
         to_residual = functools.partial(RowParallelLinear, reduce_results=False, **empty)
         self.self_attn.qkv_proj = QKVParallelLinear(hidden, dim, spec.heads, spec.kv_heads, **empty)

@@ -16,20 +16,24 @@ class PackedVocabulary(QuantizeMethodBase):
 
     def __init__(self, storage: Storage, is_head: bool, shared: Matrix | None = None) -> None:
         """`shared` is another layer's table, which that layer loads."""
-        self._storage, self._is_head, self._shared = storage, is_head, shared
+        self._storage = storage
+        self._is_head = is_head
+        self._shared = shared
 
     def get_quant_method(self, layer: Any, prefix: str) -> "PackedVocabulary":
         return self
 
     def create_weights(self, layer: Any, width: int, rows: list[int], *_: int, **__: Any) -> None:
         if self._shared:
-            layer.weight, layer.matrix = self._shared.weight, self._shared
+            layer.weight = self._shared.weight
+            layer.matrix = self._shared
             return
         matrix = self._storage.matrix(width, {"logits": Part(sum(rows))}, lookup=not self._is_head)
         shard = layer.shard_indices
         mine = slice(shard.org_vocab_start_index, shard.org_vocab_end_index)
         # The layer's own name for the parameter comes first, and is the checkpoint's.
-        layer.weight, layer.matrix = matrix.weight, matrix
+        layer.weight = matrix.weight
+        layer.matrix = matrix
         layer.weight.weight_loader = lambda _, table: matrix.write(table[mine], "logits")
         layer.weight.weight_reader = functools.partial(matrix.read_part, "logits")
 

@@ -33,7 +33,8 @@ class Activations(NamedTuple):
 
     def for_mlp(self, width: int) -> "Activations":
         """These views narrowed to one layer's MLP. An MoE model's layers differ in that width."""
-        spare, gate_up = self.mlp.shape[1] - width, self.gate_up[:, : 2 * width]
+        spare = self.mlp.shape[1] - width
+        gate_up = self.gate_up[:, : 2 * width]
         return self._replace(
             joined=self.joined[:, : self.joined.shape[1] - spare] if width else self.attended,
             mlp=self.mlp[:, :width],
@@ -45,8 +46,10 @@ class Activations(NamedTuple):
 
 class Workspace:
     def __init__(self, spec: ModelSpec, shard: Shard, storage: Storage) -> None:
-        queries, keys = len(shard.heads) * spec.head_dim, len(shard.kv_heads) * spec.head_dim
-        self.storage, self.mlp_start = storage, storage.aligned(queries)
+        queries = len(shard.heads) * spec.head_dim
+        keys = len(shard.kv_heads) * spec.head_dim
+        self.storage = storage
+        self.mlp_start = storage.aligned(queries)
         self._max_mlp_width = len(shard.share(max(map(spec.mlp_width, range(len(spec.layers))))))
         self._widths = [spec.hidden_size, queries, keys, keys]
         # float16 would overflow on large activations.
@@ -67,14 +70,15 @@ class Workspace:
         return work
 
     def views(self, tokens: int) -> Activations:
-        qkv, joined, gate_up = self._qkv[:tokens], self._joined[:tokens], self._gate_up[:tokens]
+        qkv = self._qkv[:tokens]
+        joined = self._joined[:tokens]
+        gate_up = self._gate_up[:tokens]
         q, k, v = qkv.split(self._widths[1:], dim=1)
-        attended, mlp = joined[:, : q.shape[1]], joined[:, self.mlp_start :]
-        x, positions, (gate, up) = (
-            self._x[:tokens],
-            self._positions[:tokens],
-            gate_up.tensor_split(2, 1),
-        )
+        attended = joined[:, : q.shape[1]]
+        mlp = joined[:, self.mlp_start :]
+        x = self._x[:tokens]
+        positions = self._positions[:tokens]
+        (gate, up) = gate_up.tensor_split(2, 1)
         return Activations(x, positions, qkv, q, k, v, joined, attended, mlp, gate_up, gate, up)
 
     def _reserve(self, tokens: int) -> None:

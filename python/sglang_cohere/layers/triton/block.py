@@ -24,7 +24,8 @@ class TritonBlock(nn.Module):
 
     def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
-        self._shard, self._head_dim = runtime.shard, spec.head_dim
+        self._shard = runtime.shard
+        self._head_dim = spec.head_dim
         self.input_layernorm = Norm(spec.norm, spec.hidden_size, triton=True)
         self.self_attn = core = AttentionCore(spec, index, runtime, f"{prefix}.self_attn")
         mlp = len(runtime.shard.share(spec.mlp_width(index)))
@@ -49,7 +50,8 @@ class TritonBlock(nn.Module):
         return self.joined_out(join_swiglu(attended, gate_up))[0]
 
     def _load(self, joined: nn.Parameter, weight: Tensor, source: str) -> None:
-        queries, mlp = self._widths[0], self._widths[3] // 2
+        queries = self._widths[0]
+        mlp = self._widths[3] // 2
         if source in ("o", "down"):
             places = joined.data.split([queries, mlp], dim=1)
             place = places[("o", "down").index(source)]

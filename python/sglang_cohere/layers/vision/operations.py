@@ -17,7 +17,8 @@ from sglang_cohere.layers.packed.linear import PackedLinear
 
 class Operations:
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self._storage = runtime, runtime.packed
+        self.runtime = runtime
+        self._storage = runtime.packed
         if self._storage and self._storage.quantization:
             # Four bits need calibrating, and the text model's passage holds no image.
             self._storage = dataclasses.replace(self._storage, quantization="int8")
@@ -55,5 +56,6 @@ class Operations:
         dtype = torch.bfloat16 if is_narrow else torch.float32
         method = PackedLinear(self._storage, self.runtime.shard.rank, dtype, epilogue)
         layer = kind(inputs, outputs, bias=False, quant_config=method, prefix=name)
-        layer.bias, layer.skip_bias_add = method.bias, True
+        layer.bias = method.bias
+        layer.skip_bias_add = True
         return layer

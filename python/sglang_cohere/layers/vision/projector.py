@@ -15,8 +15,10 @@ class Projector(nn.Module):
         self, spec: VisionSpec, text_hidden: int, operations: Operations, prefix: str
     ) -> None:
         super().__init__()
-        self._spec, self._mine = spec, operations.runtime.shard.share(spec.projector_width)
-        shuffled, width = spec.hidden_size * spec.downsample**2, spec.projector_width
+        self._spec = spec
+        self._mine = operations.runtime.shard.share(spec.projector_width)
+        shuffled = spec.hidden_size * spec.downsample**2
+        width = spec.projector_width
         self.layernorm = (
             operations.norm(shuffled, spec.projector_eps) if spec.projector_eps else None
         )
@@ -24,7 +26,8 @@ class Projector(nn.Module):
         self.linear_2 = operations.row_parallel(width, text_hidden, f"{prefix}.linear_2")
 
     def forward(self, patches: Tensor) -> Tensor:
-        factor, side = self._spec.downsample, self._spec.grid // self._spec.downsample
+        factor = self._spec.downsample
+        side = self._spec.grid // self._spec.downsample
         squares = patches.view(-1, side, factor, side, factor, patches.shape[1]).transpose(2, 3)
         x = squares.flatten(3).flatten(0, 2)
         both = self.linear_1(self.layernorm(x) if self.layernorm else x)[0]

@@ -22,7 +22,8 @@ class Embeddings(nn.Module):
 
     def forward(self, tiles: Tensor) -> Tensor:
         """Patches do not overlap, so the convolution is one product."""
-        weight, size = self.patch_embedding.weight, self._size
+        weight = self.patch_embedding.weight
+        size = self._size
         patches = tiles.to(weight).unfold(2, size, size).unfold(3, size, size)
         patches = patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
         embedded = functional.linear(patches, weight.flatten(1), self.patch_embedding.bias)
@@ -32,8 +33,10 @@ class Embeddings(nn.Module):
 class EncoderLayer(nn.Module):
     def __init__(self, spec: VisionSpec, operations: Operations, prefix: str) -> None:
         super().__init__()
-        self._spec, self._operations = spec, operations
-        hidden, width = spec.hidden_size, spec.intermediate_size
+        self._spec = spec
+        self._operations = operations
+        hidden = spec.hidden_size
+        width = spec.intermediate_size
         self.layer_norm1, self.layer_norm2 = (operations.norm(hidden, spec.eps) for _ in range(2))
         self.self_attn = nn.ModuleDict(
             {
@@ -54,7 +57,9 @@ class EncoderLayer(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        spec, operations, normed = self._spec, self._operations, self.layer_norm1(x)
+        spec = self._spec
+        operations = self._operations
+        normed = self.layer_norm1(x)
         heads = tuple(self.self_attn[f"{name}_proj"](normed)[0] for name in "qkv")
         attended = operations.attend(heads, spec.hidden_size // spec.heads, spec.grid**2)
         x += self.self_attn["out_proj"](attended)[0]

@@ -12,7 +12,8 @@ FIELD_SHIFTS = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32, de
 
 
 class Awq(Reader):
-    name, flags = "AWQ", ("awq", "awq_marlin")
+    name = "AWQ"
+    flags = ("awq", "awq_marlin")
 
     def check(self) -> None:
         settings = self.settings
@@ -27,7 +28,8 @@ class Awq(Reader):
 
     def read(self, stored: Stored) -> QuantisedMatrix:
         size = self.settings.get("group_size", self.settings.get("q_group_size", 128))
-        group, outputs = group_size(size, stored.inputs), stored.outputs
+        group = group_size(size, stored.inputs)
+        outputs = stored.outputs
         if outputs % 8:
             raise CheckpointError(f"{stored.module} has {outputs} outputs, not a multiple of 8.")
         codes = stored.take("qweight", (torch.int32,), (stored.inputs, outputs // 8))

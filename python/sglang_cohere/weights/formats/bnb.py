@@ -16,7 +16,8 @@ _STORAGE = (torch.uint8, torch.int8, *FLOATS)
 
 
 class BitsAndBytes(Reader):
-    name, flags = "bitsandbytes", ("bitsandbytes",)
+    name = "bitsandbytes"
+    flags = ("bitsandbytes",)
 
     def check(self) -> None:
         self.require("bnb_4bit_quant_type", self._table_name, "nf4", "fp4")
@@ -31,7 +32,8 @@ class BitsAndBytes(Reader):
     def read(self, stored: Stored) -> QuantisedMatrix:
         if self.settings.get("load_in_8bit", self.settings.get("_load_in_8bit")):
             return self._read_int8(stored)
-        outputs, inputs = stored.outputs, stored.inputs
+        outputs = stored.outputs
+        inputs = stored.inputs
         leaf = f"weight.quant_state.bitsandbytes__{self._table_name}"
         state = json.loads(stored.take(leaf, (torch.uint8,)).numpy().tobytes())
         data = stored.take("weight", _STORAGE).view(torch.uint8)
@@ -44,7 +46,8 @@ class BitsAndBytes(Reader):
                 f"{stored.module} holds {2 * data.numel()} weights in shape {state['shape']}, but "
                 f"its config implies {[outputs, inputs]}."
             )
-        data, block = data.view(outputs, -1), group_size(state["blocksize"], inputs)
+        data = data.view(outputs, -1)
+        block = group_size(state["blocksize"], inputs)
         table = stored.take("weight.quant_map", FLOATS, (16,))
         scales = _take_scales(stored, state, math.ceil(outputs * inputs / block))
         # Blocks run on from one row into the next.

@@ -54,7 +54,8 @@ def read_matrices(
 
     A module's tensors may lie in different files, so all are gathered first. They are only mapped.
     """
-    tensors, shapes = dict(stream), checkpoint_shapes(spec)
+    tensors = dict(stream)
+    shapes = checkpoint_shapes(spec)
     shapes.setdefault(HEAD, shapes[EMBEDDING])
     present = {re.sub(r"\.weight\..*|\.\w+$", "", name) for name in tensors}
     for name, shape in shapes.items():

@@ -31,7 +31,8 @@ _ACTIVATION_LEAVES = ("input_scale", "input_zero_point", "input_global_scale")
 
 
 class CompressedTensors(Reader):
-    name, flags = "compressed-tensors", ("compressed-tensors", "w8a8_int8", "w8a8_fp8")
+    name = "compressed-tensors"
+    flags = ("compressed-tensors", "w8a8_int8", "w8a8_fp8")
 
     def check(self) -> None:
         if self.settings.get("transform_config"):
@@ -74,7 +75,8 @@ class CompressedTensors(Reader):
         if weights.type == "float":
             return read_fp8(stored, scales)
 
-        bits, is_packed = weights.num_bits, stored.has("weight_packed")
+        bits = weights.num_bits
+        is_packed = stored.has("weight_packed")
         zeros = None if weights.symmetric else _take_zeros(stored, bits, scales)
         positions = stored.take_group_positions("weight_g_idx", width)
         if is_packed:

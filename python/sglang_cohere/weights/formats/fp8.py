@@ -9,7 +9,8 @@ from sglang_cohere.weights.formats.small_floats import read_fp8, take_block_scal
 
 
 class Fp8(Reader):
-    name, flags = "FP8", ("fp8", "w8a8_fp8")
+    name = "FP8"
+    flags = ("fp8", "w8a8_fp8")
 
     def check(self) -> None:
         self.require("fmt", self.settings.get("fmt") or "e4m3", "e4m3")

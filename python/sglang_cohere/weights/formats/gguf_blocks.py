@@ -69,11 +69,11 @@ def _q6_k(blocks: Tensor) -> CodedRows:
 
 
 def _q2_k(blocks: Tensor) -> CodedRows:
-    both, codes, overall, least = blocks.split([16, 64, 2, 2], dim=2)
+    both, codes, overall, minimum = blocks.split([16, 64, 2, 2], dim=2)
     return CodedRows(
         _fields(codes, 2, 32).flatten(1),
         (_small(both & 15, 16), _half(overall, 256)),
-        (_small(both >> 4, 16), _half(least, 256, negated=True)),
+        (_small(both >> 4, 16), _half(minimum, 256, negated=True)),
     )
 
 
@@ -110,7 +110,8 @@ BLOCK_TYPES: dict[str, tuple[Coding, _Blocks]] = {
 class GgufBlocks(Reader):
     """Its settings give the type of each quantised module."""
 
-    name, flags = "GGUF", ("gguf",)
+    name = "GGUF"
+    flags = ("gguf",)
 
     def check(self) -> None:
         for module, kind in self.settings["types"].items():

@@ -15,7 +15,8 @@ _ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
 class Gptq(Reader):
-    name, flags = "GPTQ", ("gptq", "gptq_marlin")
+    name = "GPTQ"
+    flags = ("gptq", "gptq_marlin")
 
     def check(self) -> None:
         self.require("bits", self.settings.get("bits"), *_ONES)
@@ -44,8 +45,11 @@ class Gptq(Reader):
         bits, size = self.scheme(stored.module) or (None, None)
         self.require("bits", bits, *_ONES)
         assert isinstance(bits, int)
-        group, outputs, per_word = group_size(size, stored.inputs), stored.outputs, 32 // bits
-        groups, word = stored.groups(group), (torch.int32,)
+        group = group_size(size, stored.inputs)
+        outputs = stored.outputs
+        per_word = 32 // bits
+        groups = stored.groups(group)
+        word = (torch.int32,)
         codes = stored.take("qweight", word, (math.ceil(stored.inputs / per_word), outputs))
         zeros = stored.take("qzeros", word, (groups, math.ceil(outputs / per_word)))
         scales = stored.take("scales", FLOATS, (groups, outputs))

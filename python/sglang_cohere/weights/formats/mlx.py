@@ -13,7 +13,8 @@ _BITS = (2, 3, 4, 5, 6, 8)
 
 
 class Mlx(Reader):
-    name, flags = "MLX", ()
+    name = "MLX"
+    flags = ()
 
     def check(self) -> None:
         self.require("mode", self.settings.get("mode", "affine"), "affine")
@@ -32,14 +33,16 @@ class Mlx(Reader):
         self.require("mode", mode, "affine")
         self.require("bits", bits, *_BITS)
         assert isinstance(bits, int)
-        group, outputs = group_size(size, stored.inputs), stored.outputs
+        group = group_size(size, stored.inputs)
+        outputs = stored.outputs
         words = -(-stored.inputs * bits // 32)
         codes = stored.take("weight", (torch.uint32,), (outputs, words)).view(torch.int32)
         scales = stored.take("scales", FLOATS, (outputs, stored.groups(group)))
         biases = stored.take("biases", FLOATS, (outputs, stored.groups(group)))
 
         def unpack(rows: slice) -> CodedRows:
-            scale, bias = Factor(scales[rows], group), Factor(biases[rows], group)
+            scale = Factor(scales[rows], group)
+            bias = Factor(biases[rows], group)
             return CodedRows(unpack_bits(codes[rows], bits), (scale,), (bias,))
 
         return stored.matrix(f"MLX {bits}-bit", Coding(bits), unpack)

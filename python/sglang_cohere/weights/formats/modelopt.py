@@ -17,7 +17,8 @@ _ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_
 
 
 class ModelOpt(Reader):
-    name, flags = "ModelOpt", ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed")
+    name = "ModelOpt"
+    flags = ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed")
 
     def check(self) -> None:
         self.require("quant_algo", self.settings.get("quant_algo"), *_ALGORITHMS, "MIXED_PRECISION")

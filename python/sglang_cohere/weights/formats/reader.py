@@ -18,7 +18,9 @@ class Stored:
     """A module's tensors. A reader takes those it knows, and the rest stay in the checkpoint."""
 
     def __init__(self, tensors: dict[str, Tensor], module: str, shape: tuple[int, ...]) -> None:
-        self._tensors, self.module, self._taken_bytes = tensors, module, 0
+        self._tensors = tensors
+        self.module = module
+        self._taken_bytes = 0
         self.outputs, self.inputs = shape
 
     def has(self, leaf: str) -> bool:
@@ -73,7 +75,8 @@ class Stored:
         positions: Tensor | None = None,
     ) -> QuantisedMatrix:
         bits = 8 * self._taken_bytes / (self.outputs * self.inputs)
-        rows, columns = range(self.outputs), range(self.inputs)
+        rows = range(self.outputs)
+        columns = range(self.inputs)
         return QuantisedMatrix(label, coding, bits, unpack, rows, columns, positions)
 
     def matrix_with_zero_points(
@@ -86,7 +89,8 @@ class Stored:
         positions: Tensor | None = None,
     ) -> QuantisedMatrix:
         """For weights that are `(code - zero) * scale`. With no zeros, each lies mid-range."""
-        coding, steps = Coding.symmetric(bits), None
+        coding = Coding.symmetric(bits)
+        steps = None
         if zeros is not None and (zeros != coding.zero).any():
             # Counted from one below the middle, every 8-bit zero point fits a signed byte.
             coding = Coding(bits, zero=coding.zero - 1)

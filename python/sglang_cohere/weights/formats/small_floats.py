@@ -19,7 +19,8 @@ def take_block_scales(stored: Stored, leaf: str, height: int, width: int) -> Fac
     """Scales for blocks of outputs by inputs. A tensor or a channel is one such block."""
     if not all(isinstance(size, int) and size > 0 for size in (height, width)):
         raise CheckpointError(f"blocks of {height!r} by {width!r} weights make no sense.")
-    rows, columns = math.ceil(stored.outputs / height), stored.groups(width)
+    rows = math.ceil(stored.outputs / height)
+    columns = stored.groups(width)
     shapes: list[tuple[int, ...]] = [(rows, columns), (rows, 1, columns, 1)]
     shapes += [(rows,)] * (columns == 1) + [()] * (rows * columns == 1)
     scales = stored.take(leaf, FLOATS, *shapes).reshape(rows, columns)

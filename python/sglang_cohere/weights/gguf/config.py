@@ -34,9 +34,11 @@ def config_of(header: Header) -> dict[str, Any]:
 
 
 def _model_config(header: Header) -> dict[str, Any]:
-    fields, tensors = header.fields, header.tensors
+    fields = header.fields
+    tensors = header.tensors
     architecture = fields["general.architecture"]
-    model_type, own = MODEL_TYPES[architecture], f"{architecture}."
+    model_type = MODEL_TYPES[architecture]
+    own = f"{architecture}."
     config = {key: fields[own + name] for key, name in _REQUIRED_KEYS.items()}
     heads = config["num_attention_heads"]
     # The defaults are llama.cpp's.

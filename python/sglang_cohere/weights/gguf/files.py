@@ -36,7 +36,8 @@ def parts_of(path: Path) -> list[Path]:
     path = path.absolute()  # Not resolved: in a Hugging Face cache, only the links have names.
     if not (match := _PART.search(path.name)):
         return [path]
-    stem, count = path.name[: match.start()], int(match[1])
+    stem = path.name[: match.start()]
+    count = int(match[1])
     return [path.with_name(f"{stem}-{n + 1:05d}-of-{count:05d}.gguf") for n in range(count)]
 
 

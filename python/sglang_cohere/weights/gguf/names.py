@@ -43,8 +43,10 @@ def _renamed(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTenso
     module, _, leaf = name.rpartition(".")
     match = re.fullmatch(r"blk\.(\d+)\.(\w+)", module)
     if match and match[2] in _STACKED_EXPERTS and len(tensor.shape) == 3:
-        (experts, rows, columns), parts = tensor.shape, _STACKED_EXPERTS[match[2]]
-        size, shape = tensor.size // (experts * len(parts)), (rows // len(parts), columns)
+        (experts, rows, columns) = tensor.shape
+        parts = _STACKED_EXPERTS[match[2]]
+        size = tensor.size // (experts * len(parts))
+        shape = (rows // len(parts), columns)
         for index in range(experts * len(parts)):
             expert, part = divmod(index, len(parts))
             piece = tensor._replace(offset=tensor.offset + index * size, size=size, shape=shape)

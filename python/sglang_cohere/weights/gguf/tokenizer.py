@@ -17,9 +17,12 @@ from tokenizers import (
 
 from sglang_cohere.weights.errors import CheckpointError
 
-_CONTROL, _USER_DEFINED = 3, 4
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_CONTROL = 3
+_USER_DEFINED = 4
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 # Tiny Aya cuts numbers into threes from the right, and then words as GPT-4o does.
 _THOUSANDS = r"\d{1,3}(?=(?:\d{3})*\b)"
 _WORDS = "|".join(

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from support.resolving import in_fresh_process, resolved_arguments
+from support.host.resolving import in_fresh_process, resolved_arguments
 
 _HOPPER = (9, 0)
 
@@ -48,7 +48,8 @@ def _load(path, flags):
     load_plugins()
     with _pretending_cuda(), socket.create_server(("127.0.0.1", 0)) as spare:
         arguments = resolved_arguments(path, ["--attention-backend", "torch_native", *flags])
-        config, load_format = model_config_of(arguments), resolving_view(arguments).load_format
+        config = model_config_of(arguments)
+        load_format = resolving_view(arguments).load_format
         if load_format != "auto":
             return {"load_format": load_format, "parameters": {}}
         publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))

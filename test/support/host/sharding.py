@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.names import checkpoint_shapes
+from support.host.resolving import resolved_arguments
 from support.models import COMMAND_A
-from support.resolving import resolved_arguments
 
 RANKS = 8
 # Every layer is cut alike.
@@ -22,7 +22,8 @@ class Copies(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.name, self.blocks = None, {}
+        self.name = None
+        self.blocks = {}
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.copy_:
@@ -48,7 +49,9 @@ def load_each_rank(path):
     from sglang_cohere.host.model.runtime import current_runtime
     from sglang_cohere.models.cohere2 import CohereModel
 
-    config, spec, loaded = model_config_of(arguments).hf_config, parse_spec(CONFIG), {}
+    config = model_config_of(arguments).hf_config
+    spec = parse_spec(CONFIG)
+    loaded = {}
     for rank in range(RANKS):
         group = SimpleNamespace(rank_in_group=rank, world_size=RANKS)
         place = {"tp_rank": rank, "attn_tp_rank": rank, "moe_tp_rank": rank, "tp_group": group}

@@ -46,11 +46,11 @@ def _load_plugins(plugin):
 
 def _resolve(path, flags, plugin, removed, env):
     from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
-    from sglang.srt.plugins.hook_registry import HookRegistry
 
     os.environ.update(env)
     if removed:
-        owner, name = pkgutil.resolve_name(removed.rpartition(".")[0]), removed.rpartition(".")[2]
+        owner = pkgutil.resolve_name(removed.rpartition(".")[0])
+        name = removed.rpartition(".")[2]
         # A class may have the function from a mixin.
         owner = next(one for one in getattr(owner, "__mro__", [owner]) if name in vars(one))
         function = vars(owner)[name]
@@ -60,7 +60,8 @@ def _resolve(path, flags, plugin, removed, env):
         setattr(owner, name, function)
 
     server_args = resolved_arguments(path, flags)
-    config, resolved = model_config_of(server_args), resolving_view(server_args)
+    config = model_config_of(server_args)
+    resolved = resolving_view(server_args)
     return {
         "config": config.hf_config.to_dict(),
         "context": config.context_len,
@@ -68,8 +69,6 @@ def _resolve(path, flags, plugin, removed, env):
         "backend": resolved.attention_backend,
         "device": resolved.device,
         "environment": dict(os.environ),
-        "unapplied": set(HookRegistry._hooks) - HookRegistry._patched,
-        "applied": set(HookRegistry._patched),
     }
 
 
@@ -120,8 +119,10 @@ def hub_requests(model, folder, plugin):
         raise httpx.ConnectError("unreachable")
 
     os.chdir(folder)
-    constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = folder, False
-    httpx.Client.send, time.sleep = send, lambda _: None
+    constants.HF_HUB_CACHE = folder
+    constants.HF_HUB_OFFLINE = False
+    httpx.Client.send = send
+    time.sleep = lambda _: None
     _load_plugins(plugin)
     resolved_arguments(model, [])
     return asked
