@@ -2,7 +2,7 @@
 
 import time
 
-from sglang_cohere.chat.parser import ReplyFormat, ReplyParser
+from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
 from sglang_cohere.cli.exits import run_command
 
 # What opens a reply, and the tokens that then repeat.

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_cohere.chat.events import Reply
 from sglang_cohere.chat.markers import CLOSERS, END_OF_TURN, OPENERS, START_THINKING
-from sglang_cohere.chat.parser import ReplyFormat, ReplyParser
+from sglang_cohere.chat.reply.events import Reply
+from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
 from support.chat import action
 
 OLD = ReplyFormat(has_labels=True)

@@ -7,7 +7,7 @@ import time
 import cohere
 import pytest
 
-from sglang_cohere.chat.v2.request import ChatRequest
+from sglang_cohere.chat.apis.v2_request import ChatRequest
 from sglang_cohere.evals.pictures import data_url, picture
 from support.chat import CITY, QUESTION, TOOLS, action
 

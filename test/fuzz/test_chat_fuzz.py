@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_cohere.chat.events import Reply
+from sglang_cohere.chat.apis.v2_request import ChatRequest
 from sglang_cohere.chat.markers import CLOSERS, END_OF_TURN, OPENERS
-from sglang_cohere.chat.parser import ReplyFormat, ReplyParser
+from sglang_cohere.chat.reply.events import Reply
+from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
 from sglang_cohere.chat.turn import TurnMaker
-from sglang_cohere.chat.v2.request import ChatRequest
 from support.chat import CITY, COMMAND_R_TEMPLATES, TOOLS, action, template_text, write_tokenizer
 from support.mutations import damaged_bytes, damaged_json
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang_cohere.chat.conversation import Conversation
-from sglang_cohere.chat.events import Citation, Reply
-from sglang_cohere.chat.grammar import grammar_for
 from sglang_cohere.chat.limits import check_text_length
 from sglang_cohere.chat.markers import CHATBOT, CLOSERS, OPENERS, START_THINKING, Generation
-from sglang_cohere.chat.parser import ReplyFormat, ReplyParser
-from sglang_cohere.chat.sources import Sources
-from sglang_cohere.chat.template_inputs import messages_for, variables_for, without_tools
-from sglang_cohere.chat.templates import Template, Templates
-from sglang_cohere.chat.tokens import ControlTokenEscaper, PromptTokenizer
+from sglang_cohere.chat.prompt.grammar import grammar_for
+from sglang_cohere.chat.prompt.template_inputs import messages_for, variables_for, without_tools
+from sglang_cohere.chat.prompt.templates import Template, Templates
+from sglang_cohere.chat.prompt.tokens import ControlTokenEscaper, PromptTokenizer
+from sglang_cohere.chat.reply.events import Citation, Reply
+from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
+from sglang_cohere.chat.reply.sources import Sources
 
 TRUST_SETTING = "SGLANG_COHERE_TRUST_CONTROL_TOKENS"
 _MARKER = re.compile("|".join(map(re.escape, OPENERS + CLOSERS)))

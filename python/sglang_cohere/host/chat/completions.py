@@ -7,7 +7,15 @@ from typing import Any
 from sglang.srt.entrypoints.openai import protocol, serving_chat
 from sglang.srt.entrypoints.openai.usage_processor import UsageProcessor
 
-from sglang_cohere.chat.events import Call, CallArguments, CallStart, Citation, Event, Reply, Text
+from sglang_cohere.chat.reply.events import (
+    Call,
+    CallArguments,
+    CallStart,
+    Citation,
+    Event,
+    Reply,
+    Text,
+)
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.host.chat.prompting import CoherePrompting
 from sglang_cohere.host.chat.reading import ChunkReader

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_disagg
 
-from sglang_cohere.chat.events import CallStart, Event, Text
+from sglang_cohere.chat.reply.events import CallStart, Event, Text
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.host.chat.reading import ChunkReader
 

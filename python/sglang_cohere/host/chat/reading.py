@@ -5,8 +5,8 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_serving
 
-from sglang_cohere.chat.events import Event
-from sglang_cohere.chat.parser import ReplyParser
+from sglang_cohere.chat.reply.events import Event
+from sglang_cohere.chat.reply.parser import ReplyParser
 from sglang_cohere.chat.turn import Turn
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import model_validator
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 
+from sglang_cohere.chat.apis.v2_request import CitationOptions, SafetyMode
 from sglang_cohere.chat.conversation import (
     Conversation,
     Image,
@@ -15,7 +16,6 @@ from sglang_cohere.chat.conversation import (
     tool_of,
 )
 from sglang_cohere.chat.turn import Turn
-from sglang_cohere.chat.v2.request import CitationOptions, SafetyMode
 
 _TURN = "cohere_turn"
 

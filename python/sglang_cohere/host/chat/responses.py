@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.entrypoints.openai import serving_responses
 from sglang.srt.function_call.core_types import ToolCallItem
 
-from sglang_cohere.chat.events import CallArguments, CallStart, Reply, Text
+from sglang_cohere.chat.reply.events import CallArguments, CallStart, Reply, Text
 from sglang_cohere.host.chat.prompting import CoherePrompting
 from sglang_cohere.host.chat.reading import ChunkReader
 from sglang_cohere.host.chat.requests import remember_turn, turn_of

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import Depends, FastAPI, Request
 from sglang.srt.entrypoints.http_server import model_json_response, validate_json_request
 
-from sglang_cohere.host.chat import v2
+from sglang_cohere.host.chat import answering as v2
 from sglang_cohere.host.chat.requests import CohereChatRequest
 
 

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from sglang_cohere.chat.actions import ActionReader, JsonStrings
-from sglang_cohere.chat.citations import Spans, is_citation_tag, may_become_citation_tag
-from sglang_cohere.chat.events import Channel, Event, Text
-from sglang_cohere.chat.labels import Labels
 from sglang_cohere.chat.markers import CLOSERS, END_OF_TURN, OPENERS, START_ACTION, START_THINKING
+from sglang_cohere.chat.reply.actions import ActionReader, JsonStrings
+from sglang_cohere.chat.reply.citations import Spans, is_citation_tag, may_become_citation_tag
+from sglang_cohere.chat.reply.events import Channel, Event, Text
+from sglang_cohere.chat.reply.labels import Labels
 
 # Room for a citation with hundreds of sources.
 _LONGEST_TAG = 2000

@@ -7,7 +7,7 @@
 
 import cohere_melody
 
-from sglang_cohere.chat.events import Channel, Citation
+from sglang_cohere.chat.reply.events import Channel, Citation
 
 _OPENERS = ("<co>", "<co: ")
 _CLOSERS = ("</co>", "</co: ")

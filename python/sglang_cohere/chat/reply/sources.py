@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang_cohere.chat.conversation import Conversation, Document, Message
-from sglang_cohere.chat.events import Citation
+from sglang_cohere.chat.reply.events import Citation
 
 
 def calls_answered(conversation: Conversation) -> dict[int, int]:

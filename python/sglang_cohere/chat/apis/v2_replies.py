@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sglang_cohere.chat.events import (
+from sglang_cohere.chat.reply.events import (
     Call,
     CallArguments,
     CallEnd,

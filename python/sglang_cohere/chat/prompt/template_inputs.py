@@ -6,8 +6,8 @@ from typing import Any
 
 from sglang_cohere.chat.conversation import Conversation, Document, Image, Message, Tool
 from sglang_cohere.chat.markers import Generation
-from sglang_cohere.chat.sources import calls_answered, results_of
-from sglang_cohere.chat.templates import Template
+from sglang_cohere.chat.prompt.templates import Template
+from sglang_cohere.chat.reply.sources import calls_answered, results_of
 
 _OLD_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
 

@@ -7,7 +7,7 @@ JSON. Here, whatever is not part of a call comes back as text.
 import json
 from typing import Any
 
-from sglang_cohere.chat.events import CallArguments, CallEnd, CallStart, Event, Text
+from sglang_cohere.chat.reply.events import CallArguments, CallEnd, CallStart, Event, Text
 
 # Command R's way to say that it needs no tool.
 _NO_TOOL = ("directly_answer", "directly-answer")

@@ -12,9 +12,9 @@ from pydantic import ValidationError
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 from sglang.srt.runtime_context import get_schedule
 
+from sglang_cohere.chat.apis.v2_replies import ReplyView
+from sglang_cohere.chat.apis.v2_request import ChatRequest
 from sglang_cohere.chat.turn import Turn
-from sglang_cohere.chat.v2.replies import ReplyView
-from sglang_cohere.chat.v2.request import ChatRequest
 from sglang_cohere.host.chat.reading import ChunkReader
 from sglang_cohere.host.chat.requests import remember_turn
 from sglang_cohere.host.cpu.seeds import honours_seeds

@@ -1,0 +1,1 @@
+"""From the model's text to thinking, an answer, calls and citations."""

@@ -1,1 +1,0 @@
-"""The requests and replies of Cohere's /v2/chat."""
