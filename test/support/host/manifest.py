@@ -4,6 +4,8 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
+from unittest.mock import Mock
 
 import sglang_cohere
 from sglang_cohere.host.attaching import attach, find_problem, sglangs_method
@@ -13,6 +15,8 @@ from sglang_cohere.host.manifest import Need, hooks_for
 def inspect_every_hook():
     from sglang.srt.plugins.hook_registry import HookRegistry
 
+    # The GPU's NGRAM worker imports this, which needs CUDA.
+    sys.modules.update(dict.fromkeys(("sgl_kernel", "sgl_kernel.speculative"), Mock()))
     hooks = hooks_for(*Need)
     findings = {
         "overrides": _private_overrides(),
