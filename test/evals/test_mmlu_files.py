@@ -3,6 +3,8 @@ import hashlib
 import io
 import tarfile
 
+import numpy
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -55,6 +57,32 @@ CELLS = st.text(' ,;\t"\nAé1', max_size=6)
 )
 def test_file_reads_the_same_however_it_was_saved(read, more, encoding, **form):
     assert read(saved(QUESTIONS + more, **form).encode(encoding)) == QUESTIONS + more
+
+
+SPREAD = pandas.DataFrame([[q.text, *q.options, q.answer] for q in QUESTIONS], columns=HEADER)
+LISTED = pandas.DataFrame(
+    {
+        "question": q.text,
+        "subject": "s",
+        "choices": list(q.options),
+        "answer": "ABCD".index(q.answer),
+    }
+    for q in QUESTIONS
+)
+TABLES = {
+    "index": SPREAD.to_csv(),
+    "index and no header": SPREAD.to_csv(header=False),
+    "numbered columns": SPREAD.set_axis(range(6), axis=1).to_csv(),
+    "extra column": SPREAD.assign(subject="A").to_csv(index=False),
+    "other order": SPREAD[HEADER[::-1]].to_csv(sep=";"),
+    "listed choices": LISTED.to_csv(),
+    "choices as arrays": LISTED.assign(choices=LISTED.choices.map(numpy.array)).to_csv(index=False),
+}
+
+
+@pytest.mark.parametrize("layout", TABLES)
+def test_table_that_pandas_saved_gives_the_same_questions(read, layout):
+    assert read(TABLES[layout].encode()) == QUESTIONS
 
 
 @pytest.mark.parametrize(
