@@ -1,14 +1,18 @@
 import json
+from importlib.metadata import version
 
+import psutil
 import pytest
 
 from sglang_cohere.cli.main import run
-from sglang_cohere.evals.random_model import COMMAND_R7B
+from sglang_cohere.evals.random_model import COMMAND_R7B, SMALL
 from sglang_cohere.evals.random_vision import COMMAND_A_TOWER, vision_config
 from sglang_cohere.host.version import sglang_is_before_1_0
+from sglang_cohere.sizing.machine import Machine
 from support.host.resolving import in_fresh_process, sglangs_fraction
 from support.models import COMMAND_A, COMMAND_R, write_config
 
+BY_32 = {"num_bits": 4, "group_size": 32}
 VISION = vision_config("cohere2_vision", COMMAND_R7B, COMMAND_A_TOWER, 36864)
 
 
@@ -41,6 +45,60 @@ def test_model_too_large_says_so_and_exits_with_1(tmp_path, capsys):
     assert "Not one request of 131,072 tokens fits" in capsys.readouterr().out
 
 
+def test_model_alone_is_planned_for_this_machines_memory(plan):
+    found = plan(SMALL)
+    assert 0 < found["device_bytes"] <= psutil.virtual_memory().total
+    assert found["flags"][-2:] == ["--chunked-prefill-size", "512"]
+
+
+def test_machines_other_gpus_are_used_before_weights_are_rounded(plan, monkeypatch):
+    monkeypatch.setattr("sglang_cohere.cli.plan.this_machine", lambda _: Machine(8, 80))
+    assert plan(COMMAND_A)["instead"]["flags"][2:5] == ["--tp-size", "4", "--max-running-requests"]
+
+
+def test_cpu_that_is_too_small_gets_a_command_with_int4(tmp_path, capsys):
+    assert run(["plan", str(write_config(tmp_path, COMMAND_R7B)), "--cpu", "--memory", "12"]) == 1
+    assert f"--model-path {tmp_path} --quantization int4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("size", ["24GB", "24 GiB", "24g", "24576MiB"])
+def test_memory_may_have_a_unit(plan, size):
+    assert plan(COMMAND_R7B, "--memory", size) == plan(COMMAND_R7B, "--memory", 24)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("config.json", "."), ("r7b-config.json", "CHECKPOINT")]
+)
+def test_config_file_is_not_given_to_the_launcher(tmp_path, monkeypatch, capsys, name, model):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(json.dumps(COMMAND_R7B))
+    assert run(["plan", name, "--memory", "24"]) == 0
+    assert f"--model-path {model} --" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "bits"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, 4.125),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, 8),
+        ({"bits": 4, "group_size": 64}, 4.5),
+        ({"quant_method": "fp8"}, 8),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 4.5),
+        ({"quant_algo": "NVFP4"}, 4.5),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": BY_32}}}, 4.5),
+    ],
+)
+def test_width_of_a_quantised_checkpoint_comes_from_its_settings(plan, settings, bits):
+    found = plan({**COMMAND_R7B, "quantization_config": settings}, "--memory", 80)
+    assert found == plan(COMMAND_R7B, "--memory", 80, "--weight-bits", bits)
+
+
+def test_version_names_the_package_and_sglang(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run(["--version"])
+    assert capsys.readouterr().out.split()[1::3] == [version("sglang-cohere"), version("sglang")]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_as_windows_saves_it_gives_the_same_plan(tmp_path, capsys, encoding):
     outputs = []
@@ -58,7 +116,7 @@ def test_config_as_windows_saves_it_gives_the_same_plan(tmp_path, capsys, encodi
         (COMMAND_R7B, ["--devices", "3"], "3 does not divide this model's 32 attention heads"),
         (COMMAND_R7B, ["--devices", "4", "--pp-size", "3"], "must divide the 4 devices"),
         (COMMAND_R7B, ["--quantization", "int4"], "int4 with --cpu"),
-        ({**COMMAND_R7B, "quantization_config": {"bits": 4}}, [], "--weight-bits"),
+        ({**COMMAND_R7B, "quantization_config": {"quant_method": "new"}}, [], "--weight-bits"),
         (COMMAND_R, ["--length", "9999"], "exceeds this model's 512 positions"),
     ],
 )

@@ -32,8 +32,8 @@ def test_plan_sees_every_quantisation_that_the_server_does(tmp_path, keys, files
     for name, settings in files.items():
         (tmp_path / name).write_text(json.dumps(settings), "utf-8-sig")
     assert method_of(stored_quantization({**SMALL, **keys}, model)) == method
-    with pytest.raises(ValueError, match=r"is quantised\. Give --weight-bits"):
-        run(["plan", model, "--memory", "80"])
+    with pytest.raises(ValueError, match="is quantised already"):
+        run(["plan", model, "--memory", "80", "--quantization", "fp8"])
 
 
 def test_plain_checkpoint_has_no_quantisation(tmp_path):

@@ -1,6 +1,7 @@
 """The `sglang-cohere` command."""
 
 import argparse
+import importlib.metadata
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -36,6 +37,10 @@ def run(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sglang-cohere")
+    versions = (importlib.metadata.version(name) for name in ("sglang-cohere", "sglang"))
+    parser.add_argument(
+        "--version", action="version", version="%(prog)s {} on SGLang {}".format(*versions)
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser(
         "demo",

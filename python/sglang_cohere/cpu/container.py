@@ -20,3 +20,11 @@ def page_cache_bytes(cgroup: Path = _CGROUP) -> int:
     file = cgroup / "memory.stat"
     counts = dict(line.split() for line in file.read_text().splitlines()) if file.exists() else {}
     return int(counts.get("active_file", 0)) + int(counts.get("inactive_file", 0))
+
+
+def memory_limit(cgroup: Path = _CGROUP) -> float:
+    """The bytes that a container may take, under cgroup v2 or v1."""
+    for file in (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes"):
+        if file.exists():
+            return float(file.read_text().replace("max", "inf"))
+    return math.inf

@@ -1,5 +1,6 @@
 """Says how a checkpoint is quantised. The server, `plan` and `verify` all ask here."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,26 @@ def method_of(settings: Mapping[str, Any]) -> str:
 def fewest_bits(settings: Mapping[str, Any]) -> int:
     """A lower bound on the bits of a weight's code."""
     return 8 if settings.get("bits") == 8 or method_of(settings) == "fp8" else 2
+
+
+def stated_bits(settings: Mapping[str, Any]) -> float | None:
+    """The bits of a weight, scales included, where the settings name one width for all."""
+    method = method_of(settings)
+    if method == "compressed-tensors":
+        groups = (settings.get("config_groups") or {}).values()
+        widths = [stated_bits(group.get("weights") or {}) for group in groups]
+        return max(filter(None, widths), default=None)
+    if method == "bitsandbytes":
+        return 8 if settings.get("load_in_8bit") else 4.5
+    if method in ("fp8", "modelopt"):
+        return 4.5 if re.search("FP4|W4", str(settings.get("quant_algo"))) else 8
+    bits = settings.get("bits") or settings.get("w_bit") or settings.get("num_bits")
+    if not isinstance(bits, int | float):
+        return None
+    group = settings.get("group_size") or settings.get("q_group_size")
+    # A group has a 16-bit scale, and in MLX's files a 16-bit offset too.
+    has_offsets = method == "mlx" and settings.get("mode", "affine") == "affine"
+    return bits + (16 * (1 + has_offsets) / group if isinstance(group, int) and group > 0 else 0)
 
 
 def _unwrapped(settings: Mapping[str, Any]) -> dict[str, Any]:
