@@ -8,6 +8,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from sglang_cohere.cli.main import run
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.repack import repack
@@ -18,8 +19,13 @@ from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
 from sglang_cohere.weights.gguf.files import is_cohere_gguf, parts_of
 from sglang_cohere.weights.gguf.folder import ensure_folder, read_tensors
 from support.checkpoints.exported import read_checkpoint
-from support.checkpoints.gguf_models import quantise_with_llama_cpp, write_gguf, write_values
-from support.models import BLOCKY, BLOCKY_COMMAND_R, write_model
+from support.checkpoints.gguf_models import (
+    quantise_with_llama_cpp,
+    write_gguf,
+    write_moe_gguf,
+    write_values,
+)
+from support.models import BLOCKY, BLOCKY_COMMAND_R, MOE, write_model
 
 TEXT = "In 1871, Zoe\u0308 paid 90817263€ — didn't she?\r\n\n  多少钱 <|END_OF_TURN_TOKEN|> 🙂"
 
@@ -112,8 +118,9 @@ def test_real_tokenizer_and_named_templates_come_from_the_file(reference_data, t
     assert json.loads((folder / "config.json").read_text())["eos_token_id"] == [6, 255001]
 
 
-def test_tiny_aya_cuts_numbers_into_threes(source, tmp_path):
-    file = write_gguf(source, tmp_path / "m.gguf", change=lambda w: w.add_tokenizer_pre("tiny_aya"))
+@pytest.mark.parametrize("rule", ["tiny_aya", "cohere2moe"])
+def test_tiny_aya_and_north_cut_numbers_into_threes(source, tmp_path, rule):
+    file = write_gguf(source, tmp_path / "m.gguf", change=lambda w: w.add_tokenizer_pre(rule))
     splitter = Tokenizer.from_file(str(ensure_folder(file) / "tokenizer.json")).pre_tokenizer
     pieces = [piece for piece, _ in splitter.pre_tokenize_str("It's 90817263")]
     assert pieces == ["It's", "Ġ", "90", "817", "263"]
@@ -151,3 +158,23 @@ def test_replaced_file_is_read_again_and_other_models_are_left_alone(source, tmp
         source, tmp_path / "o.gguf", change=lambda w: w.add_string("general.architecture", "llama")
     )
     assert not is_cohere_gguf(other)
+
+
+def test_plan_takes_a_files_size_for_its_weights(source, tmp_path, capsys):
+    file = write_gguf(source, tmp_path / "m.gguf", ["Q4_0"])
+    run(["plan", str(file), "--json"])
+    planned = json.loads(capsys.readouterr().out)["weight_bytes"]
+    assert planned == pytest.approx(file.stat().st_size, rel=0.05)
+
+
+def test_experts_are_read_under_either_spelling_of_their_architecture(tmp_path, monkeypatch):
+    source = write_model(tmp_path / "source", MOE)
+    usual = write_moe_gguf(source, tmp_path / "usual.gguf", "F16")
+    writer = gguf.GGUFWriter
+    monkeypatch.setattr(gguf, "GGUFWriter", lambda file, _: writer(file, "cohere2_moe"))
+    other = write_moe_gguf(source, tmp_path / "other.gguf", "F16")
+    assert b"cohere2_moe.block_count" in other.read_bytes()
+    assert is_cohere_gguf(other)
+    folders = [ensure_folder(file, with_tokenizer=False) for file in (usual, other)]
+    assert len({(folder / "config.json").read_text() for folder in folders}) == 1
+    assert len({tuple(name for name, _ in read_tensors(folder)) for folder in folders}) == 1

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sglang_cohere.weights.errors import CheckpointError
 
 MODEL_TYPES = {"command-r": "cohere", "cohere2": "cohere2", "cohere2moe": "cohere2_moe"}
+MODEL_TYPES["cohere2_moe"] = "cohere2_moe"
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 # Writers put the architecture first.
 _ARCHITECTURE = re.compile(rb"general\.architecture\x08\0\0\0(.{8})", re.DOTALL)

@@ -99,6 +99,7 @@ def _tokenizer(own: Mapping[str, Any]) -> Tokenizer:
 
 
 def _text_splitter(kind: str) -> Any:
+    kind = "tiny_aya" if kind in ("cohere2moe", "cohere2_moe") else kind
     if kind in ("command-r", "smollm"):
         steps = [pre_tokenizers.Digits(individual_digits=True)]
     elif kind == "tiny_aya":
