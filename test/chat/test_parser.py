@@ -10,16 +10,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_cohere.chat.markers import CLOSERS, END_OF_TURN, OPENERS, START_THINKING
+from sglang_cohere.chat.reply.arguments import INCOMPLETE, repaired
 from sglang_cohere.chat.reply.events import Reply
+from sglang_cohere.chat.reply.logprobs import AnswerTokens
 from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
 from support.chat import action
 
 OLD = ReplyFormat(has_labels=True)
+CUT = '{"a": "b", "incomplete_call": ""}'
+UNREAD = '{"incomplete_call": "a}"}'
 FORMATS = [
     ReplyFormat(),
     OLD,
     ReplyFormat(START_THINKING),
     ReplyFormat(is_json=True),
+    ReplyFormat(may_think_unasked=True),
     ReplyFormat(has_tools=False, has_sources=False),
 ]
 FRAGMENTS = [
@@ -81,17 +86,71 @@ def test_call_is_read_whatever_its_keys_and_strings(body, arguments):
 
 def test_arguments_stream_while_they_are_written():
     events = ReplyParser(ReplyFormat()).feed(
-        '<|START_ACTION|>[{"tool_name": "f", "parameters": {"a'
+        '<|START_ACTION|>[{"tool_name": "f", "parameters": {"a": "b'
     )
-    assert Reply(events).calls[0].arguments == '{"a'
+    assert Reply(events).calls[0].arguments == '{"a": "b'
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r'{"a": "x\|y \d \u12"}', {"a": r"x\|y \d \u12"}),
+        ('{"a": "two\nlines"}', {"a": "two\nlines"}),
+        (r'{"a": "\ud800"}', {"a": r"\ud800"}),
+        ('{"a": [1, True, None,],}', {"a": [1, True, None]}),
+    ],
+)
+def test_arguments_that_are_nearly_json_become_what_was_meant(written, meant):
+    text = f'<|START_ACTION|>[{{"tool_name": "f", "parameters": {written}}}]<|END_ACTION|>'
+    ((_, arguments, is_whole),) = in_every_cut(text)[2]
+    assert (json.loads(arguments), is_whole) == (meant, True)
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9).map(lambda x: round(x, 9)),
+    lambda inner: st.lists(inner | st.text()) | st.dictionaries(st.text(), inner | st.text()),
+    max_leaves=8,
+)
+
+
+@given(st.dictionaries(st.text(), VALUES), st.sampled_from([None, 2]), st.booleans())
+def test_valid_arguments_pass_unchanged_and_cut_ones_are_marked(value, indent, is_ascii):
+    text = json.dumps(value, indent=indent, ensure_ascii=is_ascii)
+    assert repaired(text) == text
+    assert all(INCOMPLETE in json.loads(repaired(text[:cut])) for cut in range(len(text)))
+
+
+@settings(max_examples=1000)
+@given(st.lists(st.sampled_from([*'{{}[]""",:\\ \nu1a-.', "d83d", "NaN", "true", '{"a": '])))
+def test_any_arguments_become_a_json_object(fragments):
+    value = json.loads(repaired("".join(fragments)), parse_constant=pytest.fail)
+    assert isinstance(value, dict)
+    assert json.dumps(value, ensure_ascii=False).encode()
+
+
+def test_thinking_that_was_not_asked_for_stays_out_of_the_answer():
+    unasked = ReplyFormat(may_think_unasked=True)
+    text = "Hm.<|END_THINKING|><|START_TEXT|>Hi<|END_TEXT|>"
+    assert in_every_cut(text, unasked)[:2] == ("Hm.", "Hi")
+    assert in_every_cut("Hi", unasked)[:2] == ("", "Hi")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_answers_tokens_join_to_the_answer(size):
+    text = "Hm.<|END_THINKING|><|START_RESPONSE|>a < b <co>cc</co: 0:[0]> d<|END_RESPONSE|>"
+    pieces = re.findall(rf"<\|\w+\|>|(?:(?!<\|).){{1,{size}}}", text)
+    tokens = AnswerTokens(ReplyFormat(START_THINKING, frozenset({*OPENERS, *CLOSERS})))
+    kept = tokens.add(list(enumerate(pieces)), {"type": "length"})
+    assert "".join(part for _, part in kept) == "a < b cc d"
+    assert not any("Hm" in pieces[place] or "<|" in pieces[place] for place, _ in kept)
 
 
 @pytest.mark.parametrize(
     ("body", "answer", "calls"),
     [
-        ('[{"tool_name": "f", "parameters": {"a": "b', "", [("f", '{"a": "b', False)]),
+        ('[{"tool_name": "f", "parameters": {"a": "b', "", [("f", CUT, False)]),
         ('[{"tool_name": "wea', '{"tool_name": "wea', []),
-        ('[{"tool_name": "f", "parameters": {a}}]', "", [("f", "{a}", False)]),
+        ('[{"tool_name": "f", "parameters": {a}}]', "", [("f", UNREAD, False)]),
         ("I refuse.", "I refuse.", []),
     ],
 )
@@ -147,6 +206,7 @@ def test_any_output_in_any_chunks_gives_one_result_and_keeps_its_text(
         == whole
     )
     assert parse(text, reply_format) == whole
+    assert all(isinstance(json.loads(arguments), dict) for _, arguments, _ in calls)
     for citation in citations:
         clean = thinking if citation.channel == "thinking" else answer
         assert clean[citation.start : citation.end] == citation.text

@@ -13,7 +13,7 @@ from sglang_cohere.chat.markers import CLOSERS, END_OF_TURN, OPENERS
 from sglang_cohere.chat.reply.events import Reply
 from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
 from sglang_cohere.chat.turn import TurnMaker
-from support.chat import CITY, COMMAND_R_TEMPLATES, TOOLS, action, template_text, write_tokenizer
+from support.chat import CITY, TOOLS, action, command_r_with, template_text
 from support.mutations import damaged_bytes, damaged_json
 
 CALL = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
@@ -46,18 +46,15 @@ FORMATS = st.builds(
     ReplyFormat,
     st.sampled_from([None, *OPENERS]),
     st.just(frozenset({"<PAD>"})),
-    *[st.booleans()] * 5,
+    *[st.booleans()] * 6,
 )
 
 
 @pytest.fixture(scope="module")
-def makers(tmp_path_factory, reference_data):
-    from transformers import AutoTokenizer
-
-    folder = write_tokenizer(tmp_path_factory.mktemp("fuzz"), reference_data, None)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+def makers(tokenizer, reference_data):
     templates = [template_text(reference_data, name) for name in ("cmd3-v1", "cmd4")]
-    return [TurnMaker(one, tokenizer, 8192) for one in (*templates, COMMAND_R_TEMPLATES)]
+    templates.append(command_r_with(reference_data, "command-r-plus-tool_use"))
+    return [TurnMaker(one, tokenizer, 8192) for one in templates]
 
 
 @given(
@@ -73,7 +70,7 @@ def test_damaged_v2_request_is_refused_or_gets_a_prompt(makers, generation, body
         assert turn.prompt_ids.count(turn.prompt_ids[0]) == 1, "exactly one BOS"
         described = [turn.describe(citation) for citation in turn.parse(REPLIES[1]).citations]
         assert json.dumps(
-            [described, turn.grammar, request.sampling()], ensure_ascii=False
+            [described, turn.grammar, request.settings()], ensure_ascii=False
         ).encode()
 
 
@@ -101,7 +98,7 @@ def test_damaged_reply_parses_the_same_however_it_is_cut(reply_format, damaged, 
     pieces = [text[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), None])]
     assert parsed(pieces, reply_format) == parsed(text, reply_format) == whole
     assert all(texts[c.channel][c.start : c.end] == c.text for c in citations)
-    assert all(isinstance(json.loads(arguments), dict) for _, arguments, whole in calls if whole)
+    assert all(isinstance(json.loads(arguments), dict) for _, arguments, _ in calls)
     assert json.dumps([texts, calls], ensure_ascii=False).encode()
 
 

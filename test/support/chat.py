@@ -53,7 +53,13 @@ def action(*calls):
 
 
 def template_text(data, name):
-    return (data / "templates" / f"{name}-hf.jinja").read_text()
+    suffix = "-hf" if name.startswith("cmd") else ""
+    return (data / "templates" / f"{name}{suffix}.jinja").read_text()
+
+
+def command_r_with(data, name):
+    """Only the `tool_use` template of these sets is public, so the other two are ours."""
+    return {**COMMAND_R_TEMPLATES, "tool_use": template_text(data, name)}
 
 
 def named_command_3(data):
@@ -88,6 +94,14 @@ def write_tokenizer(folder, data, templates):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory, reference_data):
+    from transformers import AutoTokenizer
+
+    folder = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), reference_data, None)
+    return AutoTokenizer.from_pretrained(folder)
+
+
 @dataclass
 class Chatting:
     server: Server
@@ -116,8 +130,8 @@ class Chatting:
 
         return cohere.ClientV2(api_key=KEY, base_url=self.server.url)
 
-    def post(self, route, body, **options):
-        headers = {"Authorization": f"Bearer {KEY}"}
+    def post(self, route, body, accept="*/*", **options):
+        headers = {"Authorization": f"Bearer {KEY}", "Accept": accept}
         return requests.post(
             self.server.url + route, json=body, headers=headers, timeout=120, **options
         )
@@ -148,9 +162,16 @@ def scripting_proxy(chatting, script_for):
     """A URL for programs that cannot send a script. `script_for` takes a request's body."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            headers = {"Authorization": f"Bearer {KEY}"}
+            self.relay(requests.get(chatting.server.url + self.path, headers=headers, timeout=120))
+
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            reply = chatting.post(self.path, body | chatting.says(script_for(body)))
+            script = {} if self.path == "/api/show" else chatting.says(script_for(body))
+            self.relay(chatting.post(self.path, body | script, self.headers["Accept"]))
+
+        def relay(self, reply):
             self.send_response(reply.status_code)
             self.send_header("Content-Type", reply.headers["Content-Type"])
             self.end_headers()
@@ -167,6 +188,6 @@ def scripting_proxy(chatting, script_for):
 def usual_script(body):
     if body.get("documents"):
         return "<|START_RESPONSE|>In <co>Antarctica</co: 0:[1]>.<|END_RESPONSE|>"
-    if body["messages"][-1]["role"] == "tool":
+    if body.get("messages", QUESTION)[-1]["role"] == "tool":
         return "<|START_RESPONSE|>It is <co>4 degrees</co: 0:[0]>.<|END_RESPONSE|>"
     return "<|START_THINKING|>I will ask.<|END_THINKING|>" + action(("weather", {"city": "Oslo"}))

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from sglang_cohere.chat.limits import MAX_DOCUMENTS, MAX_TOOLS, check_nesting
+from sglang_cohere.chat.limits import MAX_DOCUMENTS, MAX_MESSAGES, MAX_TOOLS, check_nesting
+from sglang_cohere.chat.reply.arguments import repaired
 
 
 class Document(NamedTuple):
@@ -73,7 +74,8 @@ class Conversation:
     def __post_init__(self) -> None:
         if not self.messages:
             raise ValueError("messages cannot be empty.")
-        for name, limit in (("documents", MAX_DOCUMENTS), ("tools", MAX_TOOLS)):
+        limits = {"messages": MAX_MESSAGES, "documents": MAX_DOCUMENTS, "tools": MAX_TOOLS}
+        for name, limit in limits.items():
             if (count := len(getattr(self, name))) > limit:
                 raise ValueError(f"The request has {count} {name}; the limit is {limit}.")
         if self.tool_choice == "required" and not self.tools:
@@ -89,6 +91,20 @@ class Conversation:
     @property
     def images(self) -> list[Image]:
         return [part for m in self.messages for part in m.parts if isinstance(part, Image)]
+
+    @property
+    def has_calls(self) -> bool:
+        return any(message.calls for message in self.messages)
+
+    def texts(self) -> list[str]:
+        """All that a template may print."""
+        parts = [part for message in self.messages for part in (*message.parts, message.thinking)]
+        values = [part.data for part in (*parts, *self.documents) if isinstance(part, Document)]
+        values += [call.arguments for message in self.messages for call in message.calls]
+        return [
+            *(part for part in parts if isinstance(part, str)),
+            json.dumps([values, self.tools, dict(self.variables)], ensure_ascii=False),
+        ]
 
     @property
     def cites(self) -> bool:
@@ -114,11 +130,15 @@ def document_of(value: Any) -> Document:
 
 
 def past_call(call_id: str | None, name: str | None, arguments: Any) -> PastCall:
-    parsed = _parsed(arguments) if isinstance(arguments, str) else arguments
-    if not name or not (isinstance(parsed, dict) or arguments in (None, "")):
-        raise ValueError(f"The past call {call_id} needs a name, and a JSON object of arguments.")
-    check_nesting(parsed)
-    return PastCall(call_id, name, parsed or {})
+    """Another server or model may have written the arguments, so any text is taken."""
+    if not name:
+        raise ValueError(f"The past call {call_id} needs a name.")
+    if not isinstance(arguments, dict):
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        if not isinstance(arguments := _parsed(text), dict):
+            arguments = {} if text.strip() in ("", "null") else json.loads(repaired(text))
+    check_nesting(arguments)
+    return PastCall(call_id, name, arguments)
 
 
 def tool_of(name: str, description: str | None, parameters: Any, strict: bool | None) -> Tool:

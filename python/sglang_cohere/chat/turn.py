@@ -1,17 +1,25 @@
 """Prepares the model's turn: its prompt, its grammar, and how its reply will be read."""
 
+import functools
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from sglang_cohere.chat.conversation import Conversation
+from sglang_cohere.chat.conversation import Conversation, Message
 from sglang_cohere.chat.limits import check_text_length
 from sglang_cohere.chat.markers import CHATBOT, CLOSERS, OPENERS, START_THINKING, Generation
+from sglang_cohere.chat.prompt.fitting import fitted, without_tools
 from sglang_cohere.chat.prompt.grammar import grammar_for
-from sglang_cohere.chat.prompt.template_inputs import messages_for, variables_for, without_tools
-from sglang_cohere.chat.prompt.templates import Template, Templates
+from sglang_cohere.chat.prompt.template_inputs import (
+    messages_for,
+    reasoning_switch,
+    variables_for,
+    with_system_turns,
+)
+from sglang_cohere.chat.prompt.templates import Templates
 from sglang_cohere.chat.prompt.tokens import ControlTokenEscaper, PromptTokenizer
+from sglang_cohere.chat.prompt.traits import Traits
 from sglang_cohere.chat.reply.events import Citation, Reply
 from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
 from sglang_cohere.chat.reply.sources import Sources
@@ -23,7 +31,6 @@ _MARKER = re.compile("|".join(map(re.escape, OPENERS + CLOSERS)))
 @dataclass(frozen=True)
 class Turn:
     conversation: Conversation
-    template: Template
     prompt_ids: list[int]
     grammar: dict[str, Any] | None
     reply_format: ReplyFormat
@@ -32,6 +39,7 @@ class Turn:
     """Whether the model reasons in this turn. If not, any thinking is a plan for calls."""
     answer_prompt_ids: list[int] | None
     """What to ask next, if Command R replies that it needs no tool."""
+    answer_grammar: dict[str, Any] | None = None
 
     def parse(self, text: str) -> Reply:
         parser = ReplyParser(self.reply_format)
@@ -42,6 +50,15 @@ class Turn:
         return None if is_off else self.sources.describe(citation)
 
 
+class _Prompt(NamedTuple):
+    conversation: Conversation
+    """As it was fitted to the template."""
+    traits: Traits
+    token_ids: list[int]
+    markers: list[str]
+    """Those in the turn that the model continues."""
+
+
 class TurnMaker:
     def __init__(
         self,
@@ -49,70 +66,122 @@ class TurnMaker:
         tokenizer: Any,
         context_length: int,
         image_tokens: tuple[str, str] | None = None,
+        truncates: bool = False,
     ) -> None:
         """`image_tokens` are the template's placeholder for an image, and the model's token."""
         self._templates = Templates(stored_templates, tokenizer.special_tokens_map)
+        self._traits = functools.cache(Traits)
         self.generation = self._templates.generation
         self.tokenizer = PromptTokenizer(tokenizer)
-        self._context_length = context_length
         self._image_tokens = image_tokens
+        self._check_length = functools.partial(
+            check_text_length,
+            context_length=context_length,
+            count_tokens=None if truncates else self.tokenizer.count,
+        )
 
     def prepare(self, conversation: Conversation) -> Turn:
         """Raises ValueError for what this model's templates cannot express."""
         is_old = self.generation == Generation.COMMAND_R
-        shown = conversation
-        answer_ids = None
-        has_results = any(message.role == "tool" for message in conversation.messages)
         offers_tools = bool(conversation.tools) and conversation.tool_choice != "none"
-        if is_old and not offers_tools:
-            shown = without_tools(conversation)
-        elif is_old and conversation.tool_choice == "auto":
-            answer_ids = self._prompt(without_tools(conversation))[1]
-        template, prompt_ids, tail = self._prompt(shown)
-        opened_by = tail[-1] if tail and tail[-1] in OPENERS else None
-        can_reason = template.reacts_to("reasoning", False, True)
-        reasons = opened_by == START_THINKING or bool(can_reason and conversation.reasoning)
-        may_think = not tail and START_THINKING in template.text
-        sources = Sources(conversation, has_results and template.numbers_results, is_flat=is_old)
+        shown = without_tools(conversation) if is_old and not offers_tools else conversation
+        prompt = self._prompt(shown)
+        answer_ids = answer_grammar = None
+        if is_old and offers_tools and conversation.tool_choice == "auto":
+            answering = without_tools(conversation)
+            answer_ids = self._prompt(answering).token_ids
+            answer_grammar = grammar_for(answering, self.generation, None, may_think=False)
+
+        traits, markers = prompt.traits, prompt.markers
+        opened_by = markers[-1] if markers and markers[-1] in OPENERS else None
+        numbers_results = prompt.conversation.has_calls and traits.result_form.is_numbered
+        sources = Sources(conversation if is_old else prompt.conversation, numbers_results, is_old)
+        is_json = conversation.json_schema is not None or conversation.has_own_grammar
         reply_format = ReplyFormat(
             opened_by,
             frozenset(self.tokenizer.controls),
             has_labels=is_old and bool(shown.tools or shown.documents),
             has_tools=offers_tools,
             has_sources=bool(sources),
-            is_json=conversation.json_schema is not None or conversation.has_own_grammar,
+            is_json=is_json,
             separates_thinking=conversation.separates_thinking,
+            may_think_unasked=self.generation == Generation.COMMAND_4 and not is_json,
         )
+        may_think = not markers and START_THINKING in traits.template.text
         grammar = grammar_for(shown, self.generation, opened_by, may_think)
+        reasons = opened_by == START_THINKING or traits.reasons
         return Turn(
-            conversation, template, prompt_ids, grammar, reply_format, sources, reasons, answer_ids
+            conversation,
+            prompt.token_ids,
+            grammar,
+            reply_format,
+            sources,
+            reasons,
+            answer_ids,
+            answer_grammar,
         )
 
-    def _prompt(self, conversation: Conversation) -> tuple[Template, list[int], list[str]]:
-        """The template, the token ids, and the markers in the turn that the model continues."""
-        has_calls = any(message.calls for message in conversation.messages)
-        template = self._templates.choose(
-            bool(conversation.tools) or has_calls, bool(conversation.documents)
+    def prepare_raw(self, text: str, json_schema: dict[str, Any] | None = None) -> Turn:
+        """A turn whose prompt is the text itself, control tokens included."""
+        self._check_length([text])
+        conversation = Conversation([Message("user", text)], json_schema=json_schema)
+        reply_format = ReplyFormat(
+            controls=frozenset(self.tokenizer.controls),
+            has_tools=False,
+            has_sources=False,
+            is_json=json_schema is not None,
+            separates_thinking=False,
         )
-        self._check(conversation, template, has_calls)
-        escaper = ControlTokenEscaper(os.environ.get(TRUST_SETTING) != "1")
-        messages = escaper.escape(messages_for(conversation, template, self.generation))
-        variables = escaper.escape(variables_for(conversation, template, self.generation))
-        rendered = template.render(messages, conversation.continues, **variables)
-        check_text_length(escaper.unescape(rendered), self._context_length)
+        grammar = grammar_for(conversation, Generation.OTHER, None, may_think=False)
+        sources = Sources(conversation, numbers_results=False, is_flat=False)
+        ids = self.tokenizer.encode_raw(text)
+        return Turn(conversation, ids, grammar, reply_format, sources, False, None)
+
+    def abilities(self) -> list[str]:
+        """Those of `tools`, `thinking` and `vision` that the model has."""
+        with_tools = self._traits(
+            self._templates.choose(True, False), self.generation, True, False, None
+        )
+        asked = self._traits(
+            self._templates.choose(False, False), self.generation, False, False, True
+        )
+        found = {
+            "tools": with_tools.takes_tools,
+            "thinking": asked.reasons,
+            "vision": self._image_tokens,
+        }
+        return [name for name, is_there in found.items() if is_there]
+
+    def _prompt(self, conversation: Conversation) -> _Prompt:
+        has_tools = bool(conversation.tools)
+        has_documents = bool(conversation.documents)
+        template = self._templates.choose(has_tools or conversation.has_calls, has_documents)
+        reasoning = reasoning_switch(conversation)
+        traits = self._traits(template, self.generation, has_tools, has_documents, reasoning)
+        self._check(conversation, traits)
+        conversation = fitted(conversation, traits)
+        self._check_length(conversation.texts())
+
+        escaper = new_escaper()
+        messages = escaper.escape(messages_for(conversation, traits))
+        variables = escaper.escape(variables_for(conversation, traits))
+        rendered = with_system_turns(template.render(messages, conversation.continues, variables))
         if self._image_tokens:
             rendered = rendered.replace(*self._image_tokens)
-        tail = _MARKER.findall(rendered.rpartition(CHATBOT)[2]) if CHATBOT in rendered else []
-        return template, self.tokenizer.encode(rendered, escaper), tail
+        markers = _MARKER.findall(rendered.rpartition(CHATBOT)[2]) if CHATBOT in rendered else []
+        return _Prompt(conversation, traits, self.tokenizer.encode(rendered, escaper), markers)
 
-    def _check(self, conversation: Conversation, template: Template, has_calls: bool) -> None:
+    def _check(self, conversation: Conversation, traits: Traits) -> None:
         if conversation.images and not self._image_tokens:
             raise ValueError("This model takes no images.")
-        if (conversation.tools or has_calls) and not template.takes_tools:
+        if conversation.tools and not traits.takes_tools:
             raise ValueError("This model's chat template has no place for tools.")
-        # Command R's tool prompt has none, and its documents wait for the answer's prompt.
-        waits = self.generation == Generation.COMMAND_R and conversation.tools
-        if conversation.documents and not template.takes_documents and not waits:
-            raise ValueError("This model's chat template has no place for documents.")
-        if conversation.documents and all(m.role != "user" for m in conversation.messages):
-            raise ValueError("Documents need a user message to belong to.")
+        mode = {"STRICT": "STRICT", "OFF": "NONE"}.get(conversation.safety_mode or "")
+        if mode and not traits.reacts_to("safety_mode", "CONTEXTUAL", mode):
+            raise ValueError(
+                f"This model's chat template has no safety_mode {conversation.safety_mode}."
+            )
+
+
+def new_escaper() -> ControlTokenEscaper:
+    return ControlTokenEscaper(os.environ.get(TRUST_SETTING) != "1")

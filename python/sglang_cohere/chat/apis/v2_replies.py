@@ -1,9 +1,11 @@
 """A reply's events in the shapes of the v2 API, whole or streamed."""
 
-import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from sglang_cohere.chat.apis.cohere import finish_reason, usage_of
+from sglang_cohere.chat.apis.common import Infos, Json, Logprob, View
 from sglang_cohere.chat.reply.events import (
     Call,
     CallArguments,
@@ -17,69 +19,70 @@ from sglang_cohere.chat.reply.events import (
 )
 from sglang_cohere.chat.turn import Turn
 
-Json = dict[str, Any]
-
 _PART_TYPES = {"thinking": "thinking", "answer": "text"}
 
 
-class ReplyView:
-    """Takes the events as they come, gives the stream's, and can give the whole at the end."""
+@dataclass
+class _Part:
+    channel: Channel
+    start: int
+    """Where it begins in all of its channel's text."""
+    pieces: list[str] = field(default_factory=list)
 
+    def holding(self, text: str) -> Json:
+        return {"type": _PART_TYPES[self.channel], _PART_TYPES[self.channel]: text}
+
+
+class ReplyView(View):
     def __init__(self, turn: Turn) -> None:
-        self.id = str(uuid.uuid4())
-        self._turn = turn
+        super().__init__(turn)
         self._reply = Reply()
         self._has_plan = turn.reply_format.has_tools and not turn.reasons
-        self._parts: list[Channel] = []
-        self._is_part_open = False
+        self._parts: list[_Part] = []
+        self._open: _Part | None = None
+        self._lengths = {"thinking": 0, "answer": 0}
         self._citations: list[Json] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[Logprob] = []
         self._logprobs_sent = 0
 
-    def start(self) -> Json:
-        return {"type": "message-start", "id": self.id, "delta": {"message": {"role": "assistant"}}}
+    def start(self) -> list[Json]:
+        delta = {"message": {"role": "assistant"}}
+        return [{"type": "message-start", "id": self.id, "delta": delta}]
 
-    def add(
-        self, events: Iterable[Event], logprobs: Iterable[tuple[float, int, str]] = ()
-    ) -> list[Json]:
-        self._logprobs += [
-            {"text": text, "token_ids": [n], "logprobs": [value]} for value, n, text in logprobs
-        ]
+    def add(self, events: Iterable[Event], logprobs: Sequence[Logprob], index: int) -> list[Json]:
+        self._logprobs += logprobs
         return [view for event in events for view in self._view(event)]
 
-    def end(self, info: Mapping[str, Any], error: str | None = None) -> list[Json]:
-        delta = {"finish_reason": "ERROR", "error": error} if error else self._outcome(info)
-        return [*self._close_part(), {"type": "message-end", "id": self.id, "delta": delta}]
+    def end(self, infos: Infos) -> list[Json]:
+        return self._end_with(self._outcome(infos))
 
-    def whole(self, info: Mapping[str, Any]) -> Json:
-        kinds = [(_PART_TYPES[channel], self._reply.text(channel)) for channel in self._parts]
+    def fail(self, error: str) -> list[Json]:
+        return self._end_with({"finish_reason": "ERROR", "error": error})
+
+    def whole(self, infos: Infos) -> Json:
         message = {
             "role": "assistant",
-            "content": [{"type": kind, kind: text} for kind, text in kinds],
+            "content": [part.holding("".join(part.pieces)) for part in self._parts],
             "tool_plan": self._has_plan and self._reply.text("thinking"),
             "tool_calls": [_call(call, call.arguments) for call in self._reply.calls],
             "citations": self._citations,
         }
-        if not kinds and not self._reply.calls:
+        if not self._parts and not self._reply.calls:
             message["content"] = [{"type": "text", "text": ""}]
-        reply = {
-            "id": self.id,
-            "message": {k: v for k, v in message.items() if v},
-            **self._outcome(info),
-        }
-        return reply | ({"logprobs": self._logprobs} if self._logprobs else {})
+        reply: Json = {"id": self.id, "message": {k: v for k, v in message.items() if v}}
+        if self._logprobs:
+            reply["logprobs"] = [_joined([one]) for one in self._logprobs]
+        return reply | self._outcome(infos)
 
     def _view(self, event: Event) -> list[Json]:
         self._reply.add(event)
         last_call = len(self._reply.calls) - 1
         match event:
             case Text("thinking", text) if self._has_plan:
-                return [{"type": "tool-plan-delta", "delta": {"message": {"tool_plan": text}}}]
+                plan = {"type": "tool-plan-delta", "delta": {"message": {"tool_plan": text}}}
+                return [*self._close_part(), plan]
             case Text(channel, text):
-                opening = self._open_part(channel)
-                content = {_PART_TYPES[channel]: text}
-                delta = _delta("content-delta", self._parts.index(channel), content=content)
-                return [*opening, delta | self._new_logprobs()]
+                return self._write(channel, text)
             case Citation():
                 return self._cite(event)
             case CallStart():
@@ -91,60 +94,59 @@ class ReplyView:
             case CallEnd():
                 return [{"type": "tool-call-end", "index": last_call}]
 
-    def _open_part(self, channel: Channel) -> list[Json]:
-        if channel in self._parts:
-            return []
-        closing = self._close_part()
-        kind = _PART_TYPES[channel]
-        self._parts.append(channel)
-        self._is_part_open = True
-        return [
-            *closing,
-            _delta("content-start", len(self._parts) - 1, content={"type": kind, kind: ""}),
-        ]
+    def _write(self, channel: Channel, text: str) -> list[Json]:
+        """A part that has ended cannot go on, so later text of its channel begins another."""
+        views = []
+        if not self._open or self._open.channel != channel:
+            views = self._close_part()
+            self._open = _Part(channel, self._lengths[channel])
+            views.append(_delta("content-start", len(self._parts), content=self._open.holding("")))
+            self._parts.append(self._open)
+        self._open.pieces.append(text)
+        self._lengths[channel] += len(text)
+        delta = _delta("content-delta", len(self._parts) - 1, content={_PART_TYPES[channel]: text})
+        if new := self._logprobs[self._logprobs_sent :] if channel == "answer" else None:
+            delta["logprobs"] = _joined(new)
+            self._logprobs_sent = len(self._logprobs)
+        return [*views, delta]
 
     def _close_part(self) -> list[Json]:
-        was_open = self._is_part_open
-        self._is_part_open = False
+        was_open = self._open
+        self._open = None
         return [{"type": "content-end", "index": len(self._parts) - 1}] if was_open else []
 
     def _cite(self, citation: Citation) -> list[Json]:
-        if not (described := self._turn.describe(citation)):
+        place: Json = {"type": "PLAN"}
+        for index, part in reversed(list(enumerate(self._parts))):
+            if part.channel == citation.channel:
+                before = max(part.start - citation.start, 0)
+                place = {"type": f"{_PART_TYPES[part.channel].upper()}_CONTENT"}
+                place |= {"content_index": index, "text": citation.text[before:]}
+                place |= {"start": citation.start + before - part.start}
+                place |= {"end": citation.end - part.start}
+                break
+        if not (described := self.turn.describe(citation)):
             return []
-        described["type"] = "PLAN"
-        if citation.channel in self._parts:
-            described["type"] = f"{_PART_TYPES[citation.channel].upper()}_CONTENT"
-            described["content_index"] = self._parts.index(citation.channel)
-        self._citations.append(described)
+        self._citations.append(described | place)
         index = len(self._citations) - 1
         return [
-            _delta("citation-start", index, citations=described),
+            _delta("citation-start", index, citations=self._citations[-1]),
             {"type": "citation-end", "index": index},
         ]
 
-    def _new_logprobs(self) -> Json:
-        """The logprobs of all tokens since the last event, joined as one item."""
-        new = self._logprobs[self._logprobs_sent :]
-        self._logprobs_sent = len(self._logprobs)
-        joined = {key: [item[key][0] for item in new] for key in ("token_ids", "logprobs")}
-        return {"logprobs": {"text": "".join(i["text"] for i in new), **joined}} if new else {}
+    def _end_with(self, delta: Json) -> list[Json]:
+        return [*self._close_part(), {"type": "message-end", "id": self.id, "delta": delta}]
 
-    def _outcome(self, info: Mapping[str, Any]) -> Json:
-        ending = info["finish_reason"]
-        reason = "COMPLETE"
-        if ending["type"] == "length":
-            reason = "MAX_TOKENS"
-        elif isinstance(ending.get("matched"), str):
-            reason = "STOP_SEQUENCE"
-        elif self._reply.calls:
+    def _outcome(self, infos: Infos) -> Json:
+        reason = finish_reason(infos[0])
+        if reason == "COMPLETE" and self._reply.calls:
             reason = "TOOL_CALL" if self._reply.has_whole_calls else "ERROR"
-        tokens = {"input_tokens": info["prompt_tokens"], "output_tokens": info["completion_tokens"]}
-        usage = {
-            "tokens": tokens,
-            "billed_units": tokens,
-            "cached_tokens": info.get("cached_tokens", 0),
-        }
-        return {"finish_reason": reason, "usage": usage}
+        return {"finish_reason": reason, "usage": usage_of(infos)}
+
+
+def _joined(logprobs: Sequence[Logprob]) -> Json:
+    values, token_ids, texts = zip(*logprobs, strict=True)
+    return {"text": "".join(texts), "token_ids": list(token_ids), "logprobs": list(values)}
 
 
 def _call(call: Call, arguments: str) -> Json:

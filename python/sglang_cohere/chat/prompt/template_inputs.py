@@ -1,64 +1,63 @@
-"""A conversation as each generation's template wants it."""
+"""The messages and variables that a template is given for a fitted conversation."""
 
-import dataclasses
 import json
+import secrets
 from typing import Any
 
-from sglang_cohere.chat.conversation import Conversation, Document, Image, Message, Tool
-from sglang_cohere.chat.markers import Generation
-from sglang_cohere.chat.prompt.templates import Template
-from sglang_cohere.chat.reply.sources import calls_answered, results_of
+from sglang_cohere.chat.conversation import Conversation, Image, Message, PastCall, Tool
+from sglang_cohere.chat.markers import SYSTEM, USER
+from sglang_cohere.chat.prompt.fitting import result_text
+from sglang_cohere.chat.prompt.tools import described_tool
+from sglang_cohere.chat.prompt.traits import ResultForm, Traits, with_parts
+from sglang_cohere.chat.reply.sources import call_numbers, calls_answered, results_of
 
-_OLD_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
+# A system message that the template would drop goes in as a user's, and begins with this.
+_SYSTEM_MARK = f"8{secrets.randbelow(10**20):020}1"
 
 
-def messages_for(
-    conversation: Conversation, template: Template, generation: Generation
-) -> list[dict[str, Any]]:
+def messages_for(conversation: Conversation, traits: Traits) -> list[dict[str, Any]]:
     answered = calls_answered(conversation)
-    messages = list[dict[str, Any]]()
-    calls = 0
-    first_number = int(bool(conversation.documents))
+    numbers = call_numbers(conversation)
+    next_numbers = iter(numbers)
+    messages = []
     for place, message in enumerate(conversation.messages):
-        entry: dict[str, Any] = {"role": message.role, "content": _content(message, template)}
+        entry: dict[str, Any] = {"role": message.role}
+        keeps_system = traits.keeps_later_system if place else traits.keeps_first_system
         if message.role == "tool":
-            entry["tool_call_id"] = str(first_number + answered[place])
+            entry["content"] = _result(message, traits.result_form)
+            entry["tool_call_id"] = str(numbers[answered[place]])
+        elif message.role == "system" and not keeps_system:
+            entry = {"role": "user", "content": _SYSTEM_MARK + message.text}
         elif message.calls:
+            entry["content"] = traits.empty_answer
             # Templates drop what is said beside a call, so it joins the plan.
-            plan = "\n".join(filter(None, (message.thinking, message.text)))
-            entry |= {
-                "tool_plan": plan,
-                "content": plan if generation == Generation.COMMAND_R else "",
-            }
-            entry["tool_calls"] = [
-                {
-                    "id": str(n),
-                    "type": "function",
-                    "function": {"name": c.name, "arguments": c.arguments},
-                }
-                for n, c in enumerate(message.calls, first_number + calls)
-            ]
-            calls += len(message.calls)
-        elif message.thinking:
-            entry["thinking"] = message.thinking
-        messages.append(entry)
-    first_user = next((entry for entry in messages if entry["role"] == "user"), None)
-    if first_user and answered and conversation.documents and template.misnumbers_results:
+            if plan := "\n".join(filter(None, (message.thinking, message.text))):
+                entry[traits.plan_key or "tool_plan"] = plan
+            entry["tool_calls"] = [_call(call, next(next_numbers)) for call in message.calls]
+        else:
+            entry["content"] = _content(message, traits)
+            if message.thinking and traits.thinking_key:
+                entry[traits.thinking_key] = message.thinking
+        messages.append(entry if traits.takes_strings else with_parts(entry))
+    if answered and conversation.documents and traits.misnumbers_results:
         # The template counts every message's calls, and prints only an assistant's.
-        first_user["tool_calls"] = [{"id": "0"}]
+        next(entry for entry in messages if entry["role"] == "user")["tool_calls"] = [{"id": "0"}]
     return messages
 
 
-def variables_for(
-    conversation: Conversation, template: Template, generation: Generation
-) -> dict[str, Any]:
+def with_system_turns(rendered: str) -> str:
+    """Gives the marked messages their role back. In another format they stay the user's."""
+    return rendered.replace(USER + _SYSTEM_MARK, SYSTEM).replace(_SYSTEM_MARK, "")
+
+
+def variables_for(conversation: Conversation, traits: Traits) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     if conversation.tools:
-        variables["tools"] = [_tool(tool, template, generation) for tool in conversation.tools]
+        variables["tools"] = [_tool(tool, traits) for tool in conversation.tools]
     if conversation.documents:
         # Templates unwrap an object that has a `data` key.
         datas = (document.data for document in conversation.documents)
-        wraps = "doc.data" in template.text
+        wraps = "doc.data" in traits.template.text
         variables["documents"] = [{"data": d} if wraps and "data" in d else d for d in datas]
     if conversation.cites:
         variables |= {"enable_citations": True, "grounding": "enabled"}
@@ -69,9 +68,8 @@ def variables_for(
             variables["response_format"]["schema"] = json.dumps(
                 conversation.json_schema, ensure_ascii=False
             )
-    if conversation.reasoning is not None or conversation.has_own_grammar:
-        # A user's own grammar leaves no room to think.
-        variables["reasoning"] = bool(conversation.reasoning) and not conversation.has_own_grammar
+    if (reasoning := reasoning_switch(conversation)) is not None:
+        variables["reasoning"] = reasoning
     if conversation.safety_mode:
         variables["safety_mode"] = {"OFF": "NONE"}.get(
             conversation.safety_mode, conversation.safety_mode
@@ -79,59 +77,41 @@ def variables_for(
     return variables | dict(conversation.variables)
 
 
-def without_tools(conversation: Conversation) -> Conversation:
-    """Command R answers from a prompt of its own, in which tool results are documents."""
-    results = [r for m in conversation.messages if m.role == "tool" for r in results_of(m)]
-    return dataclasses.replace(
-        conversation,
-        messages=[m for m in conversation.messages if m.role != "tool" and not m.calls],
-        documents=[*conversation.documents, *results],
-        tools=(),
-        tool_choice="auto",
-    )
+def reasoning_switch(conversation: Conversation) -> bool | None:
+    """None leaves it to the template. A user's own grammar leaves no room to think."""
+    return False if conversation.has_own_grammar else conversation.reasoning
 
 
-def _content(message: Message, template: Template) -> Any:
-    if isinstance(message.content, str):
-        return message.content
-    has_documents = any(isinstance(part, Document) for part in message.parts)
-    if message.role == "tool" and template.numbers_results:
-        return [{"type": "document", "document": {"data": r.data}} for r in results_of(message)]
-    if has_documents:
-        return json.dumps([result.data for result in results_of(message)], ensure_ascii=False)
-    if not template.takes_parts or message.role == "tool":
+def _content(message: Message, traits: Traits) -> Any:
+    has_images = any(isinstance(part, Image) for part in message.parts)
+    if message.role == "assistant" and not message.text and not has_images:
+        return traits.empty_answer
+    if isinstance(message.content, str) or not message.content or not traits.takes_parts:
         return message.text
     return [
-        {"type": "image"} if isinstance(p, Image) else {"type": "text", "text": p}
-        for p in message.parts
+        {"type": "image"} if isinstance(part, Image) else {"type": "text", "text": part}
+        for part in message.parts
     ]
 
 
-def _tool(tool: Tool, template: Template, generation: Generation) -> dict[str, Any]:
-    name = tool.name
-    description = tool.description
-    parameters = tool.parameters
-    if template.leaves_quotes_bare:
-        name, description = (json.dumps(t, ensure_ascii=False)[1:-1] for t in (name, description))
-    if generation == Generation.COMMAND_R:
-        # Its template prints a Python function, and fails on a parameter with no description.
-        stated = parameters.get("properties") or {}
-        properties = {
-            k: {"description": "", **(v if isinstance(v, dict) else {})} for k, v in stated.items()
-        }
-        required = parameters.get("required") or []
-        parameters = {**parameters, "required": required, "properties": properties}
-        if template.takes_old_tools:
-            definitions = {
-                key: {
-                    **own,
-                    "type": _OLD_TYPES.get(str(own.get("type")), "Any"),
-                    "required": key in required,
-                }
-                for key, own in properties.items()
-            }
-            return {"name": name, "description": description, "parameter_definitions": definitions}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
+def _result(message: Message, form: ResultForm) -> Any:
+    values = [result.data for result in results_of(message)]
+    if form is ResultForm.LIST:
+        return values
+    if isinstance(message.content, str) or form is ResultForm.TEXT:
+        return result_text(message)
+    if form is ResultForm.PARTS:
+        return [{"type": "document", "document": {"data": value}} for value in values]
+    return values[0] if len(values) == 1 else values
+
+
+def _call(call: PastCall, number: int) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": str(number), "type": "function", "function": function}
+
+
+def _tool(tool: Tool, traits: Traits) -> dict[str, Any]:
+    if traits.leaves_quotes_bare:
+        name, description = (json.dumps(text, ensure_ascii=False)[1:-1] for text in tool[:2])
+        tool = tool._replace(name=name, description=description)
+    return described_tool(tool, traits.template, traits.generation)

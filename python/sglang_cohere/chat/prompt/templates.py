@@ -1,102 +1,53 @@
-"""A checkpoint's chat templates, and what each turns out to do."""
+"""A checkpoint's chat templates."""
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from sglang_cohere.chat.markers import START_ACTION, Generation
+from sglang_cohere.chat.markers import Generation
 
-_USER = {"role": "user", "content": "?"}
-_FUNCTION = {
-    "name": "f",
-    "description": 'a "probe"',
-    "parameters": {"type": "object", "properties": {}},
-}
-_TOOL = {"type": "function", "function": _FUNCTION}
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": {}}}],
-}
+# This macro searches the whole history for each result's call, and miscounts after documents. We
+# number the calls ourselves, so the id that we give is the one to print.
+_ID_LOOKUP = re.compile(r"(?<!macro )tool_call_id_to_int\(\s*messages,\s*([\w.]+)\s*\)")
 
 
 class Template:
-    """Checkpoints of one generation differ, so each trait is found by rendering a sample."""
-
     def __init__(self, text: str, special_tokens: Mapping[str, Any]) -> None:
-        self.text = text
+        self.text = _ID_LOOKUP.sub(r"\1", text)
         self._special_tokens = special_tokens
-        self.reacts_to = functools.cache(self._reacts_to)
 
     def render(
-        self, messages: list[dict[str, Any]], continues: bool = False, **variables: Any
+        self, messages: list[dict[str, Any]], continues: bool, variables: Mapping[str, Any]
     ) -> str:
         """Renders as transformers does. Raises ValueError where the template refuses."""
-        if variables.get("documents"):
-            variables.setdefault("tools", [])  # Command 4's template loops over them regardless.
+        defaults = {"add_generation_prompt": not continues, **self._special_tokens}
+        if variables.get("documents") or self.takes_old_tools:
+            # These templates loop over the tools whether or not there are any.
+            defaults["tools"] = []
         try:
             return render_jinja_template(
                 [messages],
                 chat_template=self.text,
                 continue_final_message=continues,
-                **{"add_generation_prompt": not continues, **self._special_tokens, **variables},
+                **{**defaults, **variables, "raise_exception": _raise_unless_about_order},
             )[0][0]
         except (jinja2.TemplateError, LookupError, RecursionError, TypeError) as error:
             raise ValueError(f"The model's chat template refuses this request: {error}") from error
 
-    @functools.cached_property
-    def takes_tools(self) -> bool:
-        shows_them = self.takes_old_tools or "probe" in self._sample([_USER], tools=[_TOOL])
-        return shows_them and (START_ACTION in self.text or "Action:" in self.text)
-
     @property
     def takes_old_tools(self) -> bool:
-        """Early Command R copies know only Cohere's v1 description of a tool."""
-        return "parameter_definitions" in self.text and "properties" not in self.text
+        """Whether it knows the description of a tool in Cohere's v1 API, as Command R's do."""
+        return "parameter_definitions" in self.text
 
     @functools.cached_property
-    def takes_documents(self) -> bool:
-        return "probe" in self._sample([_USER], documents=[{"text": "probe"}])
-
-    @functools.cached_property
-    def takes_parts(self) -> bool:
-        rendered = self._sample([{"role": "user", "content": [{"type": "text", "text": "probe"}]}])
-        return "probe" in rendered and "'probe'" not in rendered
-
-    @functools.cached_property
-    def numbers_results(self) -> bool:
-        """Whether a tool's result may have several parts, each of which can be cited."""
-        parts = [{"type": "text", "text": "probe"}] * 2
-        return '"1": {"content": "probe"}' in self._after_result(parts)
-
-    @functools.cached_property
-    def leaves_quotes_bare(self) -> bool:
-        return '"a "probe""' in self._sample([_USER], tools=[_TOOL])
-
-    @functools.cached_property
-    def misnumbers_results(self) -> bool:
-        """Documents take the number 0 among the calls, but not among the results."""
-        return self._after_result("?", documents=[{"a": "b"}]).count('"tool_call_id": "1"') == 1
-
-    def _reacts_to(self, name: str, first: Any, second: Any) -> bool:
-        tools = [_TOOL] if self.takes_tools else None
-        return (
-            len({self._sample([_USER], tools=tools, **{name: value}) for value in (first, second)})
-            > 1
-        )
-
-    def _after_result(self, content: Any, **variables: Any) -> str:
-        result = {"role": "tool", "tool_call_id": "c", "content": content}
-        return self._sample([_USER, _CALL, result], tools=[_TOOL], **variables)
-
-    def _sample(self, messages: list[Any], **variables: Any) -> str:
-        try:
-            return self.render(messages, **variables)
-        except ValueError:
-            return ""
+    def keys(self) -> list[str]:
+        """Every name that it may read from a message."""
+        found = re.findall(r"""(?:\.|\[["']|get\(["'])([A-Za-z_]\w*)""", self.text)
+        return list(dict.fromkeys(found))
 
 
 class Templates:
@@ -108,3 +59,10 @@ class Templates:
     def choose(self, tools: bool, documents: bool) -> Template:
         wanted = ["tool_use"] * tools + ["rag"] * documents + ["default", *self._named]
         return self._named[next(name for name in wanted if name in self._named)]
+
+
+def _raise_unless_about_order(message: str) -> str:
+    """Some templates demand that roles alternate. The format and Cohere's API do not."""
+    if "alternate" not in str(message):
+        raise jinja2.TemplateError(message)
+    return ""

@@ -17,7 +17,7 @@ class ControlTokenEscaper:
 
     def __init__(self, is_on: bool = True) -> None:
         # Digits pass through JSON, repr and a change of case as they are.
-        self._stand_in = f"9{secrets.randbelow(10**30):030}0" if is_on else "<"
+        self._stand_in = f"9{secrets.randbelow(10**15):015}0" if is_on else "<"
 
     def escape(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -26,8 +26,8 @@ class ControlTokenEscaper:
             return list(map(self.escape, value))
         return value.replace("<", self._stand_in) if isinstance(value, str) else value
 
-    def unescape(self, text: str) -> str:
-        return text.replace(self._stand_in, "<")
+    def unescape(self, text: str, bracket: str = "<") -> str:
+        return text.replace(self._stand_in, bracket)
 
 
 class PromptTokenizer:
@@ -45,15 +45,32 @@ class PromptTokenizer:
             rendered.encode()
         except UnicodeEncodeError:
             raise ValueError("The request holds a lone surrogate, which is not text.") from None
-        pieces = self._control.split(rendered)
         ids = self._tokenizer.encode(escaper.unescape(rendered), add_special_tokens=False)
-        control_ids = set(self.controls.values())
-        if sum(token in control_ids for token in ids) != len(pieces) // 2:
+        if self._has_more_controls(ids, rendered):
+            pieces = self._control.split(rendered)
             texts = [self._plain.encode(escaper.unescape(text)).ids for text in pieces[::2]]
             marks = [[self.controls[control]] for control in pieces[1::2]]
             pairs = itertools.zip_longest(texts, marks, fillvalue=())
             ids = [token for text, mark in pairs for token in (*text, *mark)]
         return ids if ids[: len(self._start)] == self._start else self._start + ids
+
+    def has_typed_controls(self, rendered: str, escaper: ControlTokenEscaper) -> bool:
+        if (text := escaper.unescape(rendered)) == rendered:
+            return False
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return self._has_more_controls(ids, rendered)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """Tokenises a prompt that may hold control tokens, as a raw completion's may."""
+        return self.encode(text, ControlTokenEscaper(is_on=False))
+
+    def count(self, text: str) -> int:
+        # A lone surrogate is refused later, with its own message.
+        return len(self._plain.encode(text.encode(errors="replace").decode()).ids)
+
+    def _has_more_controls(self, token_ids: list[int], rendered: str) -> bool:
+        control_ids = set(self.controls.values())
+        return sum(n in control_ids for n in token_ids) != len(self._control.findall(rendered))
 
     @functools.cached_property
     def _plain(self) -> Any:

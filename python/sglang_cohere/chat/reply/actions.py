@@ -7,6 +7,7 @@ JSON. Here, whatever is not part of a call comes back as text.
 import json
 from typing import Any
 
+from sglang_cohere.chat.reply.arguments import ArgumentsRepair
 from sglang_cohere.chat.reply.events import CallArguments, CallEnd, CallStart, Event, Text
 
 # Command R's way to say that it needs no tool.
@@ -82,6 +83,7 @@ class _CallReader:
         self._raw: list[str] = []
         self._member_start = self._value_start = self._sent = 0
         self._arguments: str | None = None
+        self._repair = ArgumentsRepair()
         self._strays: list[str] = []
 
     def add(self, character: str) -> None:
@@ -113,7 +115,7 @@ class _CallReader:
             return []
         text = self._since(self._sent)
         self._sent = len(self._raw)
-        return [CallArguments(text)] if text else []
+        return self._send(text)
 
     def finish(self, is_closed: bool) -> list[Event]:
         events = self._end_member()
@@ -122,8 +124,8 @@ class _CallReader:
         if self._is_announced:
             if self._arguments is None and is_closed:
                 self._arguments = "{}"
-                events.append(CallArguments("{}"))
-            events.append(CallEnd(isinstance(_loads(self._arguments or ""), dict)))
+                events += self._send("{}")
+            events += [CallArguments(self._repair.close()), CallEnd(self._repair.is_whole)]
         return events + [Text("answer", stray) for stray in self._strays]
 
     @property
@@ -141,14 +143,14 @@ class _CallReader:
         if self._is_streaming:
             self._arguments = value
             rest = self._since(self._sent).rstrip()
-            events = [CallArguments(rest)] if rest else []
+            events = self._send(rest)
         elif self._wants_arguments:
             self._arguments = _as_object(value)
-            events = [CallArguments(self._arguments)] if self._is_announced else []
+            events = self._send(self._arguments) if self._is_announced else []
         elif self._key == "tool_name" and self.name is None and _is_name(name := _loads(value)):
             self.name = name
             if self._is_announced:
-                events = [CallStart(name), *map(CallArguments, filter(None, [self._arguments]))]
+                events = [CallStart(name), *self._send(self._arguments or "")]
         elif self._key != "tool_call_id" and (member := self._since(self._member_start).strip()):
             self._strays.append(member)
         self._key = None
@@ -156,6 +158,9 @@ class _CallReader:
         self._awaits_value = False
         self._is_streaming = False
         return events
+
+    def _send(self, arguments: str) -> list[Event]:
+        return [CallArguments(text)] if (text := self._repair.feed(arguments)) else []
 
     def _since(self, start: int) -> str:
         return "".join(self._raw[start:])

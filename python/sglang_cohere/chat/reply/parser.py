@@ -3,7 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from sglang_cohere.chat.markers import CLOSERS, END_OF_TURN, OPENERS, START_ACTION, START_THINKING
+from sglang_cohere.chat.markers import (
+    CLOSERS,
+    END_OF_TURN,
+    END_THINKING,
+    OPENERS,
+    START_ACTION,
+    START_THINKING,
+)
 from sglang_cohere.chat.reply.actions import ActionReader, JsonStrings
 from sglang_cohere.chat.reply.citations import Spans, is_citation_tag, may_become_citation_tag
 from sglang_cohere.chat.reply.events import Channel, Event, Text
@@ -27,6 +34,8 @@ class ReplyFormat:
     """Whether there is anything to cite. If not, `<co>` in a reply is ordinary text."""
     is_json: bool = False
     separates_thinking: bool = True
+    may_think_unasked: bool = False
+    """Whether unmarked text at the start may turn out to be thinking, as Command 4's may."""
 
 
 class ReplyParser:
@@ -45,6 +54,10 @@ class ReplyParser:
         # Outside any block, space is text only between two pieces of text.
         self._gap: list[str] = []
         self._after_marker = False
+        self._unplaced: list[str] | None = None
+        """That unmarked text, until a marker or the end shows what it is."""
+        if reply_format.may_think_unasked and not reply_format.opened_by:
+            self._unplaced = []
         self.declined_tools = False
 
     def feed(self, text: str) -> list[Event]:
@@ -56,7 +69,7 @@ class ReplyParser:
 
     def finish(self) -> list[Event]:
         events = self._read(self._held + (self._labels.finish() if self._labels else ""))
-        return events + self._end_action() + self._flush_gap()
+        return events + self._place_start(None) + self._end_action() + self._flush_gap()
 
     def _may_be_tag(self, start: str) -> bool:
         is_cited = self._format.has_sources and may_become_citation_tag(start)
@@ -66,6 +79,11 @@ class ReplyParser:
         events: list[Event] = []
         for index, piece in enumerate(_TAG.split(text)):
             is_tag = index % 2 and not self._strings.inside
+            if self._unplaced is not None:
+                if not (is_tag and piece in (*OPENERS, *CLOSERS)):
+                    self._unplaced.append(piece)
+                    continue
+                events += self._place_start(piece)
             if is_tag and piece in self._markers:
                 events += self._mark(piece)
             elif is_tag and self._cites and is_citation_tag(piece):
@@ -73,6 +91,13 @@ class ReplyParser:
             elif piece:
                 events += self._text(piece)
         return events
+
+    def _place_start(self, marker: str | None) -> list[Event]:
+        text = "".join(self._unplaced or ())
+        self._unplaced = None
+        if text and marker == END_THINKING:
+            self._block = START_THINKING
+        return self._read(text)
 
     def _mark(self, marker: str) -> list[Event]:
         if marker not in OPENERS and marker not in CLOSERS:

@@ -27,6 +27,16 @@ def calls_answered(conversation: Conversation) -> dict[int, int]:
     return answered
 
 
+def call_numbers(conversation: Conversation) -> list[int]:
+    """The number that the prompt gives each call. Documents take one, after the first question."""
+    numbers: list[int] = []
+    skipped = 0
+    for message in conversation.messages:
+        skipped |= message.role == "user" and bool(conversation.documents)
+        numbers += range(len(numbers) + skipped, len(numbers) + skipped + len(message.calls))
+    return numbers
+
+
 def results_of(message: Message) -> list[Document]:
     texts = (part for part in message.parts if isinstance(part, str | Document))
     return [Document(None, {"content": p}) if isinstance(p, str) else p for p in texts]
@@ -40,12 +50,13 @@ class Sources:
             for index, document in enumerate(conversation.documents)
         ]
         calls: dict[int, list[dict[str, Any]]] = {0: documents} if documents else {}
+        numbers = call_numbers(conversation)
         for place, number in calls_answered(conversation).items():
             message = conversation.messages[place]
             results = results_of(message)
             if len(results) > 1 and not numbers_results and not is_flat:
                 results = [Document(None, {"content": [result.data for result in results]})]
-            calls.setdefault(0 if is_flat else number + bool(documents), []).extend(
+            calls.setdefault(0 if is_flat else numbers[number], []).extend(
                 {"type": "tool", "id": r.id or f"{message.call_id}:{index}", "tool_output": r.data}
                 for index, r in enumerate(results)
             )
