@@ -5,16 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sglang_cohere.evals.results import ResultError, read_results
+    from sglang_cohere.host.chat.offline import OfflineChat
     from sglang_cohere.spec import ConfigError, ModelSpec, parse_spec
     from sglang_cohere.weights.config_file import read_config
 
-__all__ = ["ConfigError", "ModelSpec", "ResultError", "parse_spec", "read_config", "read_results"]
+__all__ = [
+    "ConfigError",
+    "ModelSpec",
+    "OfflineChat",
+    "ResultError",
+    "parse_spec",
+    "read_config",
+    "read_results",
+]
 
 # They load on first use. An import that failed here would take the entry points with it, and
 # SGLang would then serve its own Cohere class.
 _MODULES = {
     **dict.fromkeys(("ConfigError", "ModelSpec", "parse_spec"), "spec"),
     **dict.fromkeys(("ResultError", "read_results"), "evals.results"),
+    "OfflineChat": "host.chat.offline",
     "read_config": "weights.config_file",
 }
 

@@ -10,12 +10,12 @@ import pytest
 from sglang_cohere.evals.pictures import data_url, picture, saved
 from support.chat import (
     CITY,
-    COMMAND_R_TEMPLATES,
     KEY,
     QUESTION,
     TOOLS,
     action,
     chatting_with,
+    command_r_with,
     scripting_proxy,
     template_text,
     usual_script,
@@ -301,6 +301,38 @@ def test_anthropic_route_completes_a_tool_loop(chatting, stream):
     assert answer.text == "Cold."
 
 
+def test_anthropics_budget_ends_the_thinking(chatting):
+    body = {"model": "any", "max_tokens": 1100, "messages": QUESTION}
+    body["thinking"] = {"type": "enabled", "budget_tokens": 1024}
+    reply = chatting.post("/v1/messages", body | chatting.says("<|START_THINKING|>" + " on" * 1030))
+    assert reply.json()["content"][0]["thinking"] == " on" * 1024
+
+
+@either_way
+def test_logprobs_line_up_with_the_content_and_thinking_is_counted(chatting, stream):
+    script = PLAN + "<|START_RESPONSE|>It is <co>cold</co: 0:[0]> now.<|END_RESPONSE|>"
+    fields = {"stream_options": {"include_usage": True}} if stream else {}
+    reply = chatting.openai.chat.completions.create(
+        model="any",
+        messages=QUESTION,
+        logprobs=True,
+        stream=stream,
+        extra_body={"documents": ["a"], **chatting.says(script)},
+        **fields,
+    )
+    chunks = list(reply) if stream else [reply]
+    lists = [c.logprobs.content for chunk in chunks for c in chunk.choices if c.logprobs]
+    assert [entry.token for own in lists for entry in own] == [
+        "It",
+        " is",
+        " ",
+        "cold",
+        " now",
+        ".",
+    ]
+    assert chunks[-1].usage.reasoning_tokens == 4
+
+
 def test_images_across_turns_match_transformers_with_one_bos(seeing):
     images = [picture(70, 30, 1), picture(20, 20, 2)]
     parts = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in images]
@@ -352,18 +384,25 @@ def test_command_4_opens_its_thinking_in_the_prompt(tmp_path, reference_data):
         assert json.loads(message["content"])["city"] in ("Oslo", "Lima")
 
 
-@pytest.mark.slow
 def test_command_r_calls_cites_and_answers_when_it_needs_no_tool(tmp_path, reference_data):
     listed = 'Action: ```json\n[\n  {"tool_name": "%s", "parameters": {}}\n]\n```'
-    with chatting_with(tmp_path, reference_data, COMMAND_R_TEMPLATES) as served:
+    templates = command_r_with(reference_data, "command-r-plus-tool_use")
+    with chatting_with(tmp_path, reference_data, templates) as served:
         for stream in (False, True):
             assert calls_of(ask(served, listed % "time", stream, tools=TOOLS)[0]) == [("time", {})]
             script = "Cited Documents: 0\nGrounded answer: <co: 0>Cold</co: 0>."
             later = served.says(script)["custom_params"]["script"]
             extra = served.says(listed % "directly-answer", later=later, if_shorter=60)
-            (message,) = ask(served, "", stream, extra=extra | {"documents": ["a"]}, tools=TOOLS)
+            extra["documents"] = ["a"]
+            message, second = ask(served, "", stream, extra=extra, tools=TOOLS, n=2)
+            assert message == second
             assert (message["content"], message["finish"]) == ("Cold.", "stop")
             assert message["citations"][0]["sources"][0]["id"] == "doc:0"
+            tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+            reply = served.openai.responses.create(
+                model="any", input="Hi", tools=tools, stream=stream, extra_body=extra
+            )
+            assert (list(reply)[-1].response if stream else reply).output_text == "Cold."
         (message,) = ask(
             served, "No.", tools=TOOLS, tool_choice="required", parallel_tool_calls=False
         )

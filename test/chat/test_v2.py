@@ -89,6 +89,13 @@ def test_finish_reason_names_the_limit(chatting, stream, fields, finish):
     assert (message["content"][0]["text"], reason) == ("one two", finish)
 
 
+def test_text_after_a_part_has_ended_opens_another(chatting):
+    script = "<|START_THINKING|>A<|END_THINKING|>B<|START_THINKING|>C<|END_THINKING|>D"
+    whole, streamed = (ask(chatting, script, stream)[0]["content"] for stream in (False, True))
+    assert whole == streamed
+    assert [part[part["type"]] for part in whole] == ["A", "B", "C", "D"]
+
+
 def test_json_output_follows_its_schema(chatting):
     message, _ = ask(
         chatting, "Prose.", response_format={"type": "json_object", "json_schema": CITY}
@@ -96,13 +103,13 @@ def test_json_output_follows_its_schema(chatting):
     assert json.loads(message["content"][0]["text"])["city"] in ("Oslo", "Lima")
 
 
-def test_logprobs_and_usage_count_each_token_and_safety_mode_changes_the_prompt(chatting):
+def test_logprobs_follow_the_answer_and_safety_mode_changes_the_prompt(chatting):
     body = {"messages": QUESTION, "logprobs": True, **chatting.says("one two")}
     usual, off = (
         chatting.post("/v2/chat", body | {"safety_mode": m}).json() for m in ("CONTEXTUAL", "OFF")
     )
-    assert [item["text"] for item in usual["logprobs"]][:2] == ["one", " two"]
-    assert usual["usage"]["tokens"]["output_tokens"] == len(usual["logprobs"]) == 3
+    assert [item["text"] for item in usual["logprobs"]] == ["one", " two"]
+    assert usual["usage"]["tokens"]["output_tokens"] == 3
     assert off["usage"]["tokens"]["input_tokens"] < usual["usage"]["tokens"]["input_tokens"]
 
 
@@ -182,5 +189,5 @@ def test_generation_stops_when_the_client_leaves(chatting):
 def test_routers_fields_are_taken(chatting):
     partner = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 2**63}
     body = {"messages": QUESTION, "max_tokens": 1, **partner}
-    assert ChatRequest.model_validate(body).routing().items() >= partner.items()
+    assert ChatRequest.model_validate(body).settings().items() >= partner.items()
     assert chatting.post("/v2/chat", body).status_code == 200

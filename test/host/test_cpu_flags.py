@@ -97,8 +97,7 @@ def test_text_model_with_an_empty_vision_config_stays_a_text_model(tmp_path):
     assert resolved["sliding_layers"] == [0, 1, 2]
 
 
-def test_empty_text_config_is_named_and_never_read_as_the_defaults(tmp_path):
+def test_empty_text_config_is_never_read_as_the_defaults(tmp_path):
     config = {**SMALL, "text_config": {}}
     assert parse_spec(config) == parse_spec(SMALL)
-    with pytest.raises(ValueError, match="empty text_config"):
-        resolve(write_config(tmp_path, config))
+    assert resolve(write_config(tmp_path, config))["sliding_layers"] == [0, 1, 2]

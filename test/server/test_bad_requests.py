@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
-import requests
 
-from sglang_cohere.chat.limits import MAX_DOCUMENTS, MAX_NESTING, MAX_TOOLS
+from sglang_cohere.chat.limits import MAX_DOCUMENTS, MAX_MESSAGES, MAX_NESTING, MAX_TOOLS
 from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.pictures import data_url, picture
 from sglang_cohere.host.http import limits
 from support.parity import ask, assert_parity, prompt
 
+HI = {"role": "user", "content": "Hi"}
 ROW = [0.5] * 108
 
 
@@ -108,10 +108,55 @@ def test_token_ids_are_checked_on_the_openai_route_too(tight):
 
 
 def test_grammar_that_allows_no_token_ends_only_its_own_request(tight):
-    reply = requests.post(f"{tight.server.url}/generate", json=sampling(ebnf="root ::= root"))
-    assert not reply.ok
-    assert "grammar" in reply.text.lower()
-    assert_parity(tight, ask(tight.server, [prompt(12)]))
+    assert_refused(tight, sampling(ebnf="root ::= root"), "grammar")
+
+
+def test_huge_embedding_override_gets_a_400(tight):
+    body = {"model": "m", "query": [5, 7], "items": [[8]], "label_token_ids": [9]}
+    body |= {"embed_override_token_id": 7, "query_embed_overrides": [[1e38] * 108]}
+    assert_refused(tight, body, "huge or not finite", "/v1/score")
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("/start_expert_distribution_record", {}, "recorder-mode"),
+        ("/dump_expert_distribution_record", {}, "recorder-mode"),
+        ("/configure_logging", {"log_requests": True, "log_requests_level": 99}, "0 to 3"),
+        ("/configure_logging", {"log_level": "loud"}, "no log_level"),
+        ("/start_profile", {"profile_by_stage": True}, "needs num_steps"),
+        ("/start_profile", {"output_dir": __file__, "num_steps": 1}, "output_dir"),
+        ("/slow_down", {"forward_sleep_time": 1e300}, "at most"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_operators_mistake_gets_a_400(tight, route, body, cause):
+    assert_refused(tight, body, cause, route)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("/generate", {"text": "a", "custom_labels": {"a": "b"}}, "custom_labels"),
+        ("/v1/detokenize", {"tokens": [-1]}, "-1"),
+        ("/v1/detokenize", {"tokens": [[5], [2**40]]}, str(2**40)),
+        ("/api/chat", {"model": "m", "messages": [{"role": "robot"}]}, "role"),
+        ("/api/generate", {"model": "m", "prompt": "a", "options": {"top_k": "x"}}, "top_k"),
+        ("/v2/chat", {"messages": [HI] * (MAX_MESSAGES + 1)}, f"limit is {MAX_MESSAGES}"),
+        ("/v1/chat/completions", {"messages": [{**HI, "content": "<" * 2**20}]}, "far longer"),
+        ("/v1/tokenize", {"prompt": "\1" * 2**21}, "far longer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_odd_body_gets_a_400_and_the_server_goes_on(chatting, route, body, cause):
+    reply = chatting.post(route, body)
+    assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+    assert chatting.server.generate("a", 1)["meta_info"]["completion_tokens"] == 1
+
+
+def test_body_of_countless_small_values_is_refused_unparsed(chatting):
+    reply = chatting.post("/v1/chat/completions", {"messages": [{}] * 2**18})
+    assert (reply.status_code, str(limits.MAX_CONTAINERS) in reply.text) == (413, True)
 
 
 def test_too_many_images_are_refused(seeing):

@@ -5,10 +5,12 @@ import time
 
 import psutil
 import pytest
+import torch
 
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.random_model import SMALL
+from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import StartError, serve
 from support.models import write_model
 from support.parity import ask, assert_parity, prompt
@@ -20,6 +22,12 @@ def test_one_line_says_that_our_class_serves_and_how(plain):
     assert "sglang_cohere.models.cohere2.Cohere2ForCausalLM" in line
     assert "layers 3 sliding, 1 global; window 8; attention backend cohere_cpu" in line
     assert f"instruction set {active_library().instruction_set} " in line
+
+
+def test_start_warns_only_of_what_concerns_the_user(plain):
+    start = plain.server.log.partition("fired up")[0]
+    warnings = re.findall(r"(?:Warning: |\[transformers\] |Applied \d hook).*", start)
+    assert [line for line in warnings if "'sglang serve' is the recommended" not in line] == []
 
 
 def test_idle_server_leaves_the_cores_alone(plain):
@@ -49,18 +57,29 @@ def test_server_that_stops_later_has_its_log_in_the_error(tmp_path):
         ask_a_stopped_server()
 
 
-@pytest.mark.slow
-def test_weights_can_be_replaced_while_serving(tmp_path):
+def test_weights_are_replaced_while_serving_by_a_whole_checkpoint_only(tmp_path):
     def change(tensors):
         tensors["model.layers.2.mlp.down_proj.weight"] *= -1
 
     first = write_model(tmp_path / "a", SMALL)
     second = write_model(tmp_path / "b", SMALL, change)
+    damages = {
+        "lacks model.norm.weight": lambda tensors: tensors.pop("model.norm.weight"),
+        "has shape": lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}),
+        "not finite": lambda tensors: tensors["model.norm.weight"].fill_(torch.nan),
+    }
     with serving(first, "float32") as served:
+        for place, (cause, damage) in enumerate(damages.items()):
+            broken = write_model(
+                tmp_path / str(place), SMALL, lambda t, d=damage: (change(t), d(t))
+            )
+            with pytest.raises(RequestError, match=f"400.*{cause}"):
+                served.server.post("/update_weights_from_disk", {"model_path": str(broken)})
+            assert_parity(served, ask(served.server, [prompt(20 + place)]))
         assert served.server.post("/update_weights_from_disk", {"model_path": str(second)})[
             "success"
         ]
-        served.path = second
+        served.reference = Reference(second)
         assert_parity(served, ask(served.server, [prompt(40)]))
 
 

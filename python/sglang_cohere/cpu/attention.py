@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,6 +93,22 @@ def attend(
         batch.invariant,
     )
     library.call("sc_attend", attention)
+
+
+def attend_or_spoil(
+    library: abi.Library,
+    batch: PagedBatch,
+    queries: Tensor,
+    new: tuple[Tensor, Tensor],
+    *others: Any,
+) -> None:
+    """Like `attend`, but a token that overflows a float16 cache makes only its own request NaN."""
+    try:
+        attend(library, batch, queries, new, *others)
+    except OverflowError:
+        overflows = (new[0].half().isinf() | new[1].half().isinf()).any(1, keepdim=True)
+        keys, values = (rows.masked_fill(overflows, torch.nan) for rows in new)
+        attend(library, batch, queries, (keys, values), *others)
 
 
 def attend_without_cache(

@@ -19,6 +19,7 @@ class Need(enum.Enum):
     EVERY_PROCESS = "any process that imports SGLang"
     EVERY_LAUNCH = "any launch; the hook leaves other models alone"
     MODEL = "a scheduler that builds a Cohere model"
+    HTTP = "the HTTP server of a Cohere model"
     CHAT = "an HTTP server that has our chat"
     LORA = "a Cohere model with LoRA"
     NGRAM_CHAINS = "a Cohere model whose NGRAM drafts must not branch, on a GPU"
@@ -55,7 +56,10 @@ _CONFIG = "configs.model_config.ModelConfig"
 _KV_SETUP = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _LOADER = "model_loader.loader.DefaultModelLoader"
 _MANAGER = "managers.tokenizer_manager.TokenizerManager"
+_MESSAGES = "entrypoints.anthropic.serving.AnthropicServing"
+_SCHEDULER = "managers.scheduler.Scheduler"
 _RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses"
+_TEXT_CONFIG = "hf_transformers.common.get_hf_text_config(config)"
 _TOKENIZER = "hf_transformers.tokenizer._fix_v5_tokenizer_components"
 
 # fmt: off
@@ -73,6 +77,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("step", "handle_load_format", "launch.quantization:choose_load_format"),
         Hook("step", "handle_other_validations", "launch.arguments:check_arguments"),
         Hook("step", "handle_other_validations", "launch.signals:stop_all_on_sigterm"),
+        Hook("before", f"utils.{_TEXT_CONFIG}", "launch.config:drop_empty_text_config", "<1"),
+        Hook("before", _TEXT_CONFIG, "launch.config:drop_empty_text_config", ">=1"),
         Hook("around", f"{_CONFIG}._derive_context_length(self, context_length)",
              "launch.config:settle_config"),
         Hook("around", f"{_CONFIG}._verify_quantization(self)",
@@ -95,11 +101,12 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("after", f"{_TOKENIZER}(tokenizer, model_name_or_path, revision)",
              "http.tokenizer:restore_text_splitting", ">=1"),
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
-             "http.request_checks:limit_bodies"),
+             "http.request_checks:limit_inputs"),
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
              "chat.install:install_chat"),
         Hook("before", f"{_MANAGER}.generate_request(self, obj)",
              "http.request_checks:check_batch"),
+        Hook("around", f"{_MANAGER}.generate_request(self)", "http.results:check_results"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
              "http.request_checks:check_request"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
@@ -108,9 +115,40 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     Need.MODEL: (
         Hook("after", "managers.schedule_batch.ScheduleBatch.prepare_for_extend(self)",
              "scheduler.embeddings:place_embeddings"),
+        Hook("around", "model_executor.model_runner.ModelRunner.sample(self, logits_output)",
+             "scheduler.non_finite:sample_finite"),
+        Hook("before", f"{_SCHEDULER}.process_batch_result(self, batch, result)",
+             "scheduler.non_finite:mark_broken_rows"),
+        Hook("after", f"{_SCHEDULER}.init_request_dispatcher(self)",
+             "scheduler.control:survive_control_errors"),
+        Hook("around", "model_executor.model_runner_components.weight_updater.WeightUpdater"
+             ".update_weights_from_disk(self, model_path, load_format, weight_name_filter)",
+             "model.rank_weights:check_before_update"),
         _ROOM_FOR_DRAFTS,
     ),
+    Need.HTTP: (
+        Hook("around", "entrypoints.openai.serving_base.OpenAIServingBase"
+             "._parse_model_parameter(self, model)", "http.request_checks:split_adapter_name"),
+        *(Hook("before", f"{_MANAGER}.{action}_expert_distribution_record(self)",
+               "http.control_checks:require_expert_recorder")
+          for action in ("start", "stop", "dump")),
+        Hook("before", f"{_MANAGER}.configure_logging(self, obj)",
+             "http.control_checks:check_logging"),
+        Hook("before", f"{_MANAGER}.start_profile(self, req)",
+             "http.control_checks:check_profile_plan"),
+        Hook("before", f"{_MANAGER}.slow_down(self, obj)", "http.control_checks:check_pause"),
+    ),
     Need.CHAT: (
+        Hook("around", "entrypoints.openai.serving_tokenize.OpenAIServingTokenize"
+             "._handle_non_streaming_request(self)", "chat.stock_routes:tokenize_off_the_loop"),
+        Hook("replace", _MESSAGES, "chat.anthropic:CohereMessages"),
+        Hook("override", f"{_MESSAGES}._convert_to_chat_completion_request"
+             "(self, anthropic_request)",
+             "chat.anthropic:CohereMessages._convert_to_chat_completion_request"),
+        Hook("override", f"{_MESSAGES}._handle_non_streaming(self, chat_request)",
+             "chat.anthropic:CohereMessages._handle_non_streaming"),
+        Hook("override", f"{_MESSAGES}._handle_streaming(self, chat_request)",
+             "chat.anthropic:CohereMessages._handle_streaming"),
         Hook("replace", _CHAT, "chat.completions:CohereChat"),
         Hook("override", f"{_CHAT}._process_messages(self, request, is_multimodal)",
              "chat.completions:CohereChat._process_messages"),
@@ -130,6 +168,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "chat.responses:CohereResponses._engine_prompt"),
         Hook("override", f"{_RESPONSES}._make_request(self, request)",
              "chat.responses:CohereResponses._make_request"),
+        Hook("override", f"{_RESPONSES}._validate_model(self, model)",
+             "chat.responses:CohereResponses._validate_model"),
         Hook("override", f"{_RESPONSES}._uses_required_tool_json(self)",
              "chat.responses:CohereResponses._uses_required_tool_json"),
         Hook("override", f"{_RESPONSES}._make_response_output_items(self, request, final_output, "
@@ -149,7 +189,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "(self, uid, buffer_id)", "scheduler.lora:clear_vocabulary_slot"),
         Hook("around", "lora.layers.ParallelLMHeadWithLoRA.forward(self, hidden_states)",
              "scheduler.lora:multiply_quantised_head"),
-        Hook("around", "managers.scheduler.Scheduler._run_lora_update(self)",
+        Hook("around", f"{_SCHEDULER}._run_lora_update(self)",
              "scheduler.lora:survive_refusal", ">=1"),
     ),
     Need.NGRAM_CHAINS: (

@@ -1,5 +1,6 @@
 """Reads single keys of a config, and applies overrides to it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,10 @@ _SPELLINGS = (
     ("model_max_length", "max_position_embeddings"),
     ("tie_word_embeddings", "use_embedding_sharing"),
 )
+# The keys of a vision model's config that do not describe its text model.
+_OUTER_KEY = re.compile(
+    r"architectures|model_type|(text|vision|image|alignment|adapter|downsample)_"
+)
 
 
 class ConfigError(ValueError):
@@ -24,6 +29,13 @@ class ConfigError(ValueError):
 def with_overrides(config: Config, overrides: Config) -> dict[str, Any]:
     """Applies a user's overrides, which beat the file however either spells the setting."""
     merged = dict(config)
+    if isinstance(config.get("text_config"), Mapping) and config["text_config"]:
+        # A user who overrides the window of a vision model means its text model's.
+        for_text = {key: value for key, value in overrides.items() if not _OUTER_KEY.match(key)}
+        overrides = {
+            **overrides,
+            "text_config": {**for_text, **(overrides.get("text_config") or {})},
+        }
     for spellings in _SPELLINGS:
         if any(key in overrides for key in spellings):
             merged = {key: value for key, value in merged.items() if key not in spellings}

@@ -49,10 +49,6 @@ def check_settings_files(folder: Path) -> None:
     config = folder / "config.json"
     if not config.is_file() or not _COHERE.search(config.read_bytes().replace(b"\0", b"")):
         return
-    if read_object(config).get("text_config") == {}:
-        raise ConfigError(
-            f"{config} has an empty text_config, which SGLang cannot read. Delete it."
-        )
     for file in filter(Path.is_file, (folder / name for name in _SETTINGS_FILES)):
         read_object(file)
         try:

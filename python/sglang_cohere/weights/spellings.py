@@ -1,4 +1,4 @@
-"""Brings the ways in which vision and MoE checkpoints name their tensors to one."""
+"""Brings the ways in which checkpoints name their tensors to one."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -126,3 +126,14 @@ def hub_requests(model, folder, plugin):
     _load_plugins(plugin)
     resolved_arguments(model, [])
     return asked
+
+
+def route_paths():
+    """Every route of a server with our chat, those that its schema leaves out included."""
+    from fastapi.routing import iter_route_contexts
+    from sglang.srt.entrypoints.http_server import app
+
+    from sglang_cohere.host.chat.routes import add_routes
+
+    add_routes(app, is_generation=True)
+    return {route.path for route in iter_route_contexts(app.routes)}

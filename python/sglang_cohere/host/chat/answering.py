@@ -1,115 +1,94 @@
-"""Answers /v2/chat through SGLang's tokenizer manager, which keeps the metrics and aborts."""
+"""Answers our own APIs through SGLang's tokenizer manager, which keeps metrics and aborts."""
 
 import asyncio
-import json
-import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from fastapi import HTTPException, Request
-from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import ValidationError
+from fastapi import HTTPException
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 from sglang.srt.runtime_context import get_schedule
 
-from sglang_cohere.chat.apis.v2_replies import ReplyView
-from sglang_cohere.chat.apis.v2_request import ChatRequest
+from sglang_cohere.chat.apis.common import ApiRequest, Json
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.host.chat.reading import ChunkReader
 from sglang_cohere.host.chat.requests import remember_turn
 from sglang_cohere.host.cpu.seeds import honours_seeds
+from sglang_cohere.host.http.batch_checks import listed
 
-_PROBLEMS_SHOWN = 3
 
+class Answer:
+    """One request. `begin` raises what is wrong with it, before `whole` or `events` is used."""
 
-async def answer(raw_request: Request) -> Response:
-    chat = raw_request.app.state.openai_serving_chat
-    manager = chat.tokenizer_manager
-    try:
-        body = await raw_request.body()
-        turn, request = await asyncio.to_thread(_prepare, chat, body, raw_request)
-        view = ReplyView(turn)
-        reader = ChunkReader(turn)
-        chunks = manager.generate_request(request, raw_request)
-        first = _checked(await anext(chunks))
-    except ValidationError as error:
-        problems = (
-            f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in error.errors()[:_PROBLEMS_SHOWN]
+    def __init__(self, chat: Any, asked: ApiRequest, raw_request: Any = None) -> None:
+        self._chat = chat
+        self._asked = asked
+        self._raw_request = raw_request
+
+    async def begin(self) -> None:
+        turn, self.request = await asyncio.to_thread(self._prepare)
+        self._view = self._asked.view(turn)
+        self._readers = [ChunkReader(turn) for _ in range(self.request.sampling_params["n"])]
+        self._infos: list[Any] = [None] * len(self._readers)
+        self._results = self._chat.tokenizer_manager.generate_request(
+            self.request, self._raw_request
         )
-        return error_response(400, f"invalid request: {'; '.join(problems)}")
-    except ValueError as error:
-        return error_response(400, str(error))
-    except HTTPException as error:
-        return error_response(error.status_code, error.detail)
-    if request.stream:
-        lines = _stream(view, reader, first, chunks)
-        abort = manager.create_abort_task(request)
-        return StreamingResponse(lines, media_type="text/event-stream", background=abort)
-    view.add(reader.events(first), reader.logprobs(first))
-    return JSONResponse(view.whole(first["meta_info"]))
+        self._first_events = self._read(await anext(self._results))
+
+    def whole(self) -> Json:
+        return self._view.whole(self._infos)
+
+    async def events(self) -> AsyncIterator[Json]:
+        for event in self._view.start() + self._first_events:
+            yield event
+        try:
+            async for result in self._results:
+                for event in self._read(result):
+                    yield event
+            last = self._view.end(self._infos)
+        except (HTTPException, ValueError) as error:
+            last = self._view.fail(str(error))
+        for event in last:
+            yield event
+
+    def _prepare(self) -> tuple[Turn, Any]:
+        asked = self._asked
+        turn = asked.prepare(self._chat.tokenizer_manager.turn_maker)
+        request = ChatCompletionRequest(
+            messages=[],
+            model=asked.model or "",
+            stream=bool(asked.stream),
+            custom_logit_processor=asked.custom_logit_processor,
+            custom_params=asked.custom_params,
+            **_for_this_server(asked.settings()),
+        )
+        remember_turn(request, turn)
+        return turn, self._chat._convert_to_internal_request(request, self._raw_request)[0]
+
+    def _read(self, result: Any) -> list[Json]:
+        events = []
+        for place, chunk in enumerate(listed(result)):
+            ending = chunk["meta_info"].get("finish_reason")
+            if ending and ending["type"] == "abort":
+                message = ending.get("message") or "aborted"
+                raise HTTPException(ending.get("status_code") or 503, message)
+            index = chunk.get("index", place)
+            reader = self._readers[index]
+            self._infos[index] = chunk["meta_info"]
+            events += self._view.add(reader.events(chunk), reader.logprobs(chunk), index)
+        return events
 
 
-def error_response(status: int, message: str) -> Response:
-    body = json.dumps({"id": str(uuid.uuid4()), "message": message})
-    return Response(body, status, media_type="application/json")
-
-
-def _prepare(chat: Any, body: bytes, raw_request: Request) -> tuple[Turn, Any]:
-    asked = ChatRequest.model_validate_json(body)
-    turn = chat.tokenizer_manager.turn_maker.prepare(asked.conversation())
-    _refuse_what_would_be_ignored(asked, turn)
-    priority = asked.priority
-    if priority is not None and not get_schedule().schedule_low_priority_values_first:
-        priority = -priority
-    named = {"model": asked.model} if asked.model else {}
-    request = ChatCompletionRequest(
-        messages=[], priority=priority or None, **named, **asked.sampling(), **asked.routing()
-    )
-    remember_turn(request, turn)
-    return turn, chat._convert_to_internal_request(request, raw_request)[0]
-
-
-def _refuse_what_would_be_ignored(asked: ChatRequest, turn: Turn) -> None:
-    if turn.conversation.reasoning and not turn.reasons:
-        raise ValueError("thinking cannot be enabled: this model's chat template has no reasoning.")
-    if asked.safety_mode in ("STRICT", "OFF"):
-        mode = "STRICT" if asked.safety_mode == "STRICT" else "NONE"
-        if not turn.template.reacts_to("safety_mode", "CONTEXTUAL", mode):
-            raise ValueError(f"This model's chat template has no safety_mode {asked.safety_mode}.")
-    is_random = asked.temperature != 0 and asked.k != 1
-    if asked.seed is not None and is_random and not honours_seeds():
+def _for_this_server(settings: dict[str, Any]) -> dict[str, Any]:
+    """Refuses what the server would ignore."""
+    is_random = settings.get("temperature") != 0 and settings.get("top_k") != 1
+    if settings.get("seed") is not None and is_random and not honours_seeds():
         raise ValueError(
             "On this GPU server, seed needs temperature 0 or --enable-deterministic-inference."
         )
-    if asked.priority and not get_schedule().enable_priority_scheduling:
-        raise ValueError("priority needs a server with --enable-priority-scheduling.")
-
-
-async def _stream(
-    view: ReplyView, reader: ChunkReader, chunk: Any, chunks: AsyncIterator[Any]
-) -> AsyncIterator[str]:
-    yield _line(view.start())
-    error = None
-    try:
-        while True:
-            for event in view.add(reader.events(chunk), reader.logprobs(chunk)):
-                yield _line(event)
-            if (following := await anext(chunks, None)) is None:
-                break
-            chunk = _checked(following)
-    except (HTTPException, ValueError) as problem:
-        error = str(problem)
-    for event in view.end(chunk["meta_info"], error):
-        yield _line(event)
-    yield "data: [DONE]\n\n"
-
-
-def _checked(chunk: Any) -> Any:
-    ending = chunk["meta_info"].get("finish_reason")
-    if ending and ending["type"] == "abort":
-        raise HTTPException(ending.get("status_code") or 503, ending.get("message") or "aborted")
-    return chunk
-
-
-def _line(event: dict[str, Any]) -> str:
-    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+    if priority := settings.get("priority"):
+        if not get_schedule().enable_priority_scheduling:
+            raise ValueError("priority needs a server with --enable-priority-scheduling.")
+        # In Cohere's API the lower value goes first.
+        if not get_schedule().schedule_low_priority_values_first:
+            return settings | {"priority": -priority}
+    return settings

@@ -16,10 +16,12 @@ from sglang_cohere.chat.reply.events import (
     Reply,
     Text,
 )
+from sglang_cohere.chat.reply.logprobs import AnswerTokens
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.host.chat.prompting import CoherePrompting
-from sglang_cohere.host.chat.reading import ChunkReader
+from sglang_cohere.host.chat.reading import ChunkReader, answer_entries
 from sglang_cohere.host.chat.requests import turn_of
+from sglang_cohere.host.http.bodies import body_of
 
 _FIELDS = {"thinking": "reasoning_content", "answer": "content"}
 
@@ -38,10 +40,10 @@ class _CitedResponse(protocol.ChatCompletionResponse):
 
 class CohereChat(CoherePrompting, serving_chat.OpenAIServingChat):
     def _convert_to_internal_request(self, request: Any, raw_request: Any = None) -> Any:
-        adapted, request = super()._convert_to_internal_request(request, raw_request)
-        if turn := turn_of(request):
+        with body_of(raw_request):
+            adapted, request = super()._convert_to_internal_request(request, raw_request)
+        if turn_of(request):
             settings = self._reading_settings()
-            adapted.turn = turn
             ends = [] if request.ignore_eos else settings["stop_token_ids"]
             settings["stop_token_ids"] = [*(request.stop_token_ids or ()), *ends] or None
             adapted.sampling_params.update(settings)
@@ -52,9 +54,7 @@ class CohereChat(CoherePrompting, serving_chat.OpenAIServingChat):
         turn = turn_of(request)
         if not turn or not isinstance(response, protocol.ChatCompletionResponse):
             return response
-        choices = [
-            _choice(c, item["text"], turn) for c, item in zip(response.choices, ret, strict=True)
-        ]
+        choices = [_choice(c, item, turn) for c, item in zip(response.choices, ret, strict=True)]
         return _CitedResponse(**{**dict(response), "choices": choices})
 
     async def _generate_stream_content(self, **step: Any) -> AsyncIterator[str]:
@@ -71,7 +71,11 @@ class CohereChat(CoherePrompting, serving_chat.OpenAIServingChat):
         deltas = [d for event in reader.events(chunk) if (d := _delta(event, reply, turn))]
         step["has_tool_calls"][index] = reply.has_whole_calls
         info = chunk["meta_info"]
-        logprobs = step["choice_logprobs"]
+        logprobs = None
+        if request.logprobs:
+            entries = (step["choice_logprobs"] or {}).get("content") or []
+            if kept := answer_entries(reader.answer_tokens, entries, info.get("finish_reason")):
+                logprobs = {"content": kept}
         frame = {"id": info["id"], "object": "chat.completion.chunk", "created": step["created"]}
         frame["model"] = request.model
         if step["continuous_usage_stats"]:
@@ -83,8 +87,12 @@ class CohereChat(CoherePrompting, serving_chat.OpenAIServingChat):
             logprobs = None
 
 
-def _choice(stock: Any, text: str, turn: Turn) -> Any:
-    reply = turn.parse(text)
+def _choice(stock: Any, result: Any, turn: Turn) -> Any:
+    reply = turn.parse(result["text"])
+    if stock.logprobs:
+        ending = result["meta_info"]["finish_reason"]
+        tokens = AnswerTokens[Any](turn.reply_format)
+        stock.logprobs.content = answer_entries(tokens, stock.logprobs.content, ending)
     message = _CitedMessage(
         role="assistant",
         content=reply.text("answer"),

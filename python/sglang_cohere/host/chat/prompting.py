@@ -1,12 +1,19 @@
 """The half of SGLang's chat classes that builds the prompt, as all its APIs share it."""
 
+import asyncio
+from collections.abc import Coroutine
 from typing import Any
 
 from pydantic import RootModel
 from sglang.srt.entrypoints.openai.protocol import MessageProcessingResult
 
 from sglang_cohere.chat.markers import END_OF_TURN
-from sglang_cohere.host.chat.manager import NO_SECOND_PASS, AnsweringManager, is_disaggregated
+from sglang_cohere.host.chat.manager import (
+    NO_SECOND_PASS,
+    AnsweringManager,
+    PromptIds,
+    is_disaggregated,
+)
 from sglang_cohere.host.chat.requests import conversation_of, remember_turn, turn_of
 
 
@@ -17,10 +24,13 @@ class CoherePrompting:
 
     def __init__(self, tokenizer_manager: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(AnsweringManager(tokenizer_manager), *args, **kwargs)  # type: ignore[call-arg]
+        # Our chat keeps a system message in its place, whatever the template does.
+        self.supports_inline_system = True
 
     def _process_messages(
         self, request: Any, is_multimodal: bool, *, output_constrained: bool = False
     ) -> Any:
+        """The one door through which every conversation becomes a prompt."""
         if request.input_ids is not None:
             return super()._process_messages(request, is_multimodal)  # type: ignore[misc]
         turn = turn_of(request)
@@ -36,7 +46,7 @@ class CoherePrompting:
             request.response_format = None  # The grammar holds it, after the thinking.
         result = MessageProcessingResult(
             prompt="",
-            prompt_ids=turn.prompt_ids,
+            prompt_ids=PromptIds(turn),
             image_data=[image._asdict() for image in turn.conversation.images] or None,
             audio_data=None,
             video_data=None,
@@ -65,3 +75,8 @@ class CoherePrompting:
             **(request.chat_template_kwargs or {}),
             "reasoning": enabled,
         }
+
+
+async def off_the_loop(preparation: Coroutine[Any, Any, Any]) -> Any:
+    """Runs one of SGLang's coroutines that renders a prompt in a thread, so streams carry on."""
+    return await asyncio.to_thread(asyncio.run, preparation)

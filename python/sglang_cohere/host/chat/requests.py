@@ -1,10 +1,9 @@
-"""SGLang's chat request with Cohere's further fields, and the conversation that it holds."""
+"""The conversation in one of SGLang's chat requests, and in the fields that SGLang drops."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import model_validator
-from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
+from pydantic import BaseModel
 
 from sglang_cohere.chat.apis.v2_request import CitationOptions, SafetyMode
 from sglang_cohere.chat.conversation import (
@@ -16,24 +15,25 @@ from sglang_cohere.chat.conversation import (
     tool_of,
 )
 from sglang_cohere.chat.turn import Turn
+from sglang_cohere.host.http.bodies import current_body
 
 _TURN = "cohere_turn"
 
 
-class CohereChatRequest(ChatCompletionRequest):
+class _Plan(BaseModel):
+    tool_plan: str | None = None
+    reasoning: str | None = None
+
+
+class _CohereFields(BaseModel):
+    """These are read from the raw body, so that every route of SGLang's has them."""
+
     documents: list[Any] | None = None
     citation_options: CitationOptions | None = None
     safety_mode: SafetyMode | None = None
     thinking_budget: int | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _take_plans_as_reasoning(cls, body: Any) -> Any:
-        messages = body.get("messages") if isinstance(body, dict) else None
-        for message in messages if isinstance(messages, list) else ():
-            if isinstance(message, dict) and not message.get("reasoning_content"):
-                message["reasoning_content"] = message.get("tool_plan") or message.get("reasoning")
-        return body
+    thinking: Any = None
+    messages: list[_Plan] | None = None
 
 
 def remember_turn(request: Any, turn: Turn) -> None:
@@ -52,24 +52,27 @@ def conversation_of(
     variables = {**defaults, **(request.chat_template_kwargs or {})}
     if not variables.keys().isdisjoint({"chat_template", "conversations", "messages", "continues"}):
         raise ValueError("chat_template_kwargs cannot replace the template or the messages.")
-    thinking = request.thinking if isinstance(request.thinking, dict) else {}
-    budgets = (
-        getattr(request, "thinking_budget", None),
-        *map(thinking.get, ("token_budget", "budget_tokens")),
-    )
+    own = _CohereFields.model_validate_json(current_body.get() or b"{}")
+    thinking = own.thinking if isinstance(own.thinking, dict) else {}
+    has_plans = own.messages and len(own.messages) == len(request.messages)
+    plans = own.messages if own.messages and has_plans else [_Plan()] * len(request.messages)
+    budgets = (own.thinking_budget, *map(thinking.get, ("token_budget", "budget_tokens")))
+    # Only /v1/tokenize sets this.
+    if getattr(request, "_format_add_generation_prompt", None) is False:
+        variables["add_generation_prompt"] = False
     switches = [variables.pop(name, None) for name in ("reasoning", "thinking", "enable_thinking")]
     if effort := request.reasoning_effort or variables.get("reasoning_effort"):
         switches.append(effort != "none")
     switches.append(thinking["type"] != "disabled" if "type" in thinking else None)
-    documents = variables.pop("documents", None) or getattr(request, "documents", None) or []
+    documents = variables.pop("documents", None) or own.documents or []
     if not isinstance(documents, list):
         raise ValueError("documents must be a list.")
-    options = getattr(request, "citation_options", None)
+    options = own.citation_options
     choice = request.tool_choice
     kind = request.response_format.type if request.response_format else "text"
     schema = request.response_format.json_schema.schema_ if kind == "json_schema" else {}
     return Conversation(
-        messages=list(map(_message, request.messages)),
+        messages=list(map(_message, request.messages, plans)),
         documents=list(map(document_of, documents)),
         tools=[
             tool_of(f.name, f.description, f.parameters, f.strict)
@@ -82,7 +85,7 @@ def conversation_of(
         json_schema=schema if kind.startswith("json") else None,
         reasoning=next((bool(switch) for switch in switches if switch is not None), None),
         thinking_budget=next((budget for budget in budgets if budget is not None), None),
-        safety_mode=getattr(request, "safety_mode", None),
+        safety_mode=own.safety_mode,
         has_own_grammar=bool(
             is_constrained or request.regex or request.ebnf or kind == "structural_tag"
         ),
@@ -92,11 +95,11 @@ def conversation_of(
     )
 
 
-def _message(message: Any) -> Message:
+def _message(message: Any, plan: _Plan) -> Message:
     role: Any = {"developer": "system", "root": "system", "function": "tool"}.get(
         message.role, message.role
     )
-    thinking = getattr(message, "reasoning_content", None)
+    thinking = getattr(message, "reasoning_content", None) or plan.tool_plan or plan.reasoning
     content = message.content or ""
     if role not in ("system", "user", "assistant", "tool"):
         raise ValueError(f"Cohere's chat format has no {role} role.")

@@ -7,8 +7,9 @@ from sglang.srt.entrypoints.openai import serving_responses
 from sglang.srt.function_call.core_types import ToolCallItem
 
 from sglang_cohere.chat.reply.events import CallArguments, CallStart, Reply, Text
-from sglang_cohere.host.chat.prompting import CoherePrompting
-from sglang_cohere.host.chat.reading import ChunkReader
+from sglang_cohere.chat.reply.logprobs import AnswerTokens
+from sglang_cohere.host.chat.prompting import CoherePrompting, off_the_loop
+from sglang_cohere.host.chat.reading import ChunkReader, answer_entries
 from sglang_cohere.host.chat.requests import remember_turn, turn_of
 
 
@@ -21,15 +22,23 @@ class CohereResponses(CoherePrompting, serving_responses.OpenAIServingResponses)
         }
 
     async def _make_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        made = await super()._make_request(request, *args, **kwargs)
+        made = await off_the_loop(super()._make_request(request, *args, **kwargs))
         remember_turn(request, made[-1].turn)
         return made
+
+    def _validate_model(self, model: str | None) -> None:
+        """Any name is served, as on the other chat routes."""
 
     def _uses_required_tool_json(self, *_: Any, **__: Any) -> bool:
         return False
 
     def _make_response_output_items(
-        self, request: Any, final_output: str, tokenizer: Any, output_logprobs: Any = None, **_: Any
+        self,
+        request: Any,
+        final_output: str,
+        tokenizer: Any,
+        output_logprobs: Any = None,
+        **others: Any,
     ) -> Any:
         turn = turn_of(request)
         assert turn
@@ -38,6 +47,11 @@ class CohereResponses(CoherePrompting, serving_responses.OpenAIServingResponses)
             ToolCallItem(tool_index=n, name=c.name, parameters=c.arguments)
             for n, c in enumerate(reply.calls)
         ]
+        if output_logprobs:
+            ending = others.get("finish_reason") or {"type": "stop"}
+            output_logprobs = answer_entries(
+                AnswerTokens(turn.reply_format), output_logprobs, ending
+            )
         cut = {index for index, call in enumerate(reply.calls) if not call.is_whole}
         return self._output_items(
             request, reply.text("thinking"), reply.text("answer"), calls, cut, output_logprobs

@@ -37,7 +37,9 @@ def remember_templates(manager: Any) -> str | None:
     if manager.processor and (vision := spec_of(manager.model_config.hf_config).vision):
         token = tokenizer.convert_ids_to_tokens(vision.image_token_id)
         image_tokens = manager.processor.image_token, token
-    maker = TurnMaker(stored, tokenizer, manager.model_config.context_len, image_tokens)
+    maker = TurnMaker(
+        stored, tokenizer, manager.model_config.context_len, image_tokens, flags.allow_auto_truncate
+    )
     manager.turn_maker = maker
     logger.info("sglang-cohere chats in the format %s.", maker.generation.name)
     if maker.generation == Generation.COMMAND_R and is_disaggregated():

@@ -8,7 +8,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from torch import Tensor
 
 from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES
-from sglang_cohere.cpu.attention import MAX_HEAD_DIM, PagedBatch, attend
+from sglang_cohere.cpu.attention import MAX_HEAD_DIM, PagedBatch, attend_or_spoil
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.host.cpu.kv_access import layer_cache, sliding_slot_translator
 from sglang_cohere.host.cpu.seeds import needs_invariant_attention
@@ -60,7 +60,7 @@ class CpuAttentionBackend(AttentionBackend):
         q = q.flatten(1)
         if out is None:
             out = q.new_empty(q.shape)
-        attend(
+        attend_or_spoil(
             self._library,
             batch if tails is None else batch.with_queries(tails),
             q,

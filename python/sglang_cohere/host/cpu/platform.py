@@ -10,6 +10,7 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
 from sglang_cohere.host.attaching import attach, attach_now
+from sglang_cohere.host.launch.quiet import hide_gpu_warnings
 from sglang_cohere.host.manifest import Need, hooks_for
 from sglang_cohere.host.model.windows import CPU_BACKEND
 
@@ -22,6 +23,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         from sglang.srt.arg_groups import choices
 
         super().__init__()
+        hide_gpu_warnings()
         choices.add_attention_backend_choices([CPU_BACKEND])
         choices.add_deterministic_attention_backend_choices([CPU_BACKEND])
         choices.add_radix_supported_deterministic_attention_backend_choices([CPU_BACKEND])

@@ -1,6 +1,13 @@
 """The most that one request may hold. `chat/limits.py` has the limits of a conversation."""
 
 MAX_BODY_BYTES = 256 * 2**20
+# A text model's conversation may take this much beside what its context can hold, because clients
+# send back citations that repeat their documents.
+SPARE_BODY_BYTES = 16 * 2**20
+# The objects and lists in a conversation's body.
+MAX_CONTAINERS = 2**17
+# /v1/tokenize and the like take twice this many tokens, even where the context is shorter.
+MIN_TOKENISED = 2**18
 MAX_IMAGES = 200
 # The prompts of a batch, times `n`.
 MAX_REPLIES = 16384

@@ -1,31 +1,66 @@
 """Refuses requests that would stop the server. SGLang answers each ValueError with a 400."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sglang_cohere.chat.limits import check_text_length
 from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.host.attaching import attach_now
 from sglang_cohere.host.http.app import running_app
 from sglang_cohere.host.http.batch_checks import check_shape, listed
-from sglang_cohere.host.http.limits import MAX_BODY_BYTES
+from sglang_cohere.host.http.limits import MIN_TOKENISED
 from sglang_cohere.host.http.sampling_checks import check_logprobs, check_sampling
+from sglang_cohere.host.manifest import Need
 
 # The norm squares an embedding's values in float32, where larger ones would overflow.
 _LARGEST_EMBEDDING = 1e15
 
 
-def limit_bodies(_: None, manager: Any) -> None:
-    """Answers 413 to a body that is too large, without reading it.
+def limit_inputs(_: None, manager: Any) -> None:
+    """Refuses a body or a text that is far too large, before it is parsed or tokenised.
 
-    Why: SGLang holds and parses a body of any size.
-    Remove when: SGLang has a flag for this limit.
+    Why: SGLang parses a body and tokenises a text of any size, in up to 200 times that memory.
+    Remove when: SGLang has flags for these limits.
     """
-    if is_ours(manager.model_config.hf_config) and (app := running_app()):
-        from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+    config = manager.model_config
+    if not is_ours(config.hf_config) or not (app := running_app()):
+        return
+    from sglang_cohere.host.http.bodies import BodyGuard
 
-        # With several workers the app has started by now, and takes no more middleware.
-        stack = app.router.middleware_stack
-        app.router.middleware_stack = RequestBodyLimitMiddleware(stack, MAX_BODY_BYTES)
+    attach_now(Need.HTTP)
+    # With several workers the app has started by now, and takes no more middleware.
+    stack = app.router.middleware_stack
+    app.router.middleware_stack = BodyGuard(stack, config.context_len, config.is_multimodal)
+    if manager.tokenizer and not manager.allow_auto_truncate:
+        _limit_encoding(manager.tokenizer, max(config.context_len, MIN_TOKENISED))
+
+
+def _limit_encoding(tokenizer: Any, context_length: int) -> None:
+    encode = tokenizer.encode
+
+    @functools.wraps(encode)
+    def encode_within_limit(text: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(text, str):
+            check_text_length([text], context_length, lambda piece: len(encode(piece)))
+        return encode(text, *args, **options)
+
+    tokenizer.encode = encode_within_limit
+
+
+def split_adapter_name(stock: Callable[..., Any], serving: Any, model: str) -> Any:
+    """Takes `name:tag` for an adapter only where it can be one.
+
+    Why: SGLang refuses Ollama's names, such as `command-r7b:latest`, for lack of LoRA.
+    Remove when: `_parse_model_parameter` asks whether LoRA is on.
+    """
+    from sglang.srt.runtime_context import get_lora
+
+    base, adapter = stock(serving, model)
+    if not adapter or not get_lora().enable_lora:
+        return model, None
+    is_loaded = adapter in serving.tokenizer_manager.lora_registry.get_all_adapters()
+    return (model, None) if adapter == "latest" and not is_loaded else (base, adapter)
 
 
 def check_batch(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
@@ -44,8 +79,10 @@ def check_batch(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
         raise ValueError("This model takes no images, audio or video.")
     for text in listed(obj.text) if not manager.allow_auto_truncate else ():
         if isinstance(text, str):
-            check_text_length(text, config.context_len)
+            count = manager.tokenizer and (lambda piece: len(manager.tokenizer.encode(piece)))
+            check_text_length([text], config.context_len, count)
     check_shape(obj)
+    _check_labels(getattr(obj, "custom_labels", None))
 
 
 def check_request(manager: Any, request: Any, token_ids: Sequence[int] | None, **_: Any) -> None:
@@ -73,15 +110,30 @@ def check_request(manager: Any, request: Any, token_ids: Sequence[int] | None, *
     overrides = request.positional_embed_overrides
     if overrides is not None and not hasattr(overrides, "positions"):
         raise ValueError("positional_embed_overrides cannot be sent as JSON.")
+    if overrides is not None:
+        _check_embeddings(overrides.embeds.tolist(), config, "An embedding override")
     check_sampling(request.sampling_params, config.vocab_size)
     if hasattr(request, "top_logprobs_num"):
         check_logprobs(request, config.vocab_size)
 
 
-def _check_embeddings(rows: Any, config: Any) -> None:
+def _check_labels(labels: Any) -> None:
+    """A label that the metrics do not know would end the loop that receives every reply."""
+    from sglang.srt.runtime_context import get_observability
+
+    flags = get_observability()
+    allowed = flags.tokenizer_metrics_allowed_custom_labels or ()
+    if labels and flags.enable_metrics and (unknown := sorted(set(labels) - set(allowed))):
+        raise ValueError(
+            f"custom_labels has {unknown}, which is not among "
+            "--tokenizer-metrics-allowed-custom-labels."
+        )
+
+
+def _check_embeddings(rows: Any, config: Any, name: str = "input_embeds") -> None:
     import torch
 
-    needed = f"input_embeds needs one list of {config.hidden_size} finite numbers for each token"
+    needed = f"{name} needs one list of {config.hidden_size} finite numbers for each token"
     try:
         values = torch.tensor(rows, dtype=config.dtype)
     except (OverflowError, RuntimeError, TypeError, ValueError) as error:
@@ -92,6 +144,6 @@ def _check_embeddings(rows: Any, config: Any) -> None:
         raise ValueError(f"{needed}, but holds one that is huge or not finite in {config.dtype}.")
     if len(values) >= config.context_len:
         raise ValueError(
-            f"input_embeds has {len(values)} tokens, which leaves no room in the context of "
+            f"{name} has {len(values)} tokens, which leaves no room in the context of "
             f"{config.context_len}."
         )

@@ -25,7 +25,12 @@ def settle_config(derive: Callable[..., None], model_config: Any, requested: int
         derive(model_config, requested)
         return
     require_attached()
-    spec = parse_spec(with_overrides(_raw_config(model_config), model_config.model_override_args))
+    overrides = model_config.model_override_args
+    config = with_overrides(_raw_config(model_config), overrides)
+    spec = parse_spec(config)
+    # SGLang has put a vision model's top-level overrides on the outer config only.
+    text = config.get("text_config") or {}
+    model_config.hf_text_config.update({key: text[key] for key in overrides if key in text})
     model_config.hf_config.stated_context_length = spec.context_length
     if requested and spec.rotary_only_in_window:
         spec = _covering(spec, requested)
@@ -35,6 +40,16 @@ def settle_config(derive: Callable[..., None], model_config: Any, requested: int
     # SGLang's own switch can lift the context too, and the rotary table must cover it.
     model_config.hf_text_config.update(_covering(spec, model_config.context_len).config_fields())
     _declare_sliding_layers(model_config, spec)
+
+
+def drop_empty_text_config(config: Any) -> None:
+    """Lets a text model be one, although mlx-vlm has given it `"text_config": {}`.
+
+    Why: SGLang takes any `text_config` for the text model's, and fails on one that is empty.
+    Remove when: `get_hf_text_config` passes over an empty one.
+    """
+    if is_ours(config) and vars(config).get("text_config") == {}:
+        del config.text_config
 
 
 def _declare_sliding_layers(model_config: Any, spec: ModelSpec) -> None:

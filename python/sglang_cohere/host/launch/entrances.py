@@ -7,6 +7,8 @@ from typing import Any
 from sglang_cohere.host.attaching import attach, require_attached, was_asked_for
 from sglang_cohere.host.failure import stop_cohere_models_on_error
 from sglang_cohere.host.launch.quantization import offer_methods
+from sglang_cohere.host.launch.quiet import hide_applied_hooks, hide_mistral_warning
+from sglang_cohere.host.launch.registry import offer_processors
 from sglang_cohere.host.manifest import Need, hooks_for
 
 _ENTRY_POINT = "cohere"
@@ -18,6 +20,7 @@ def attach_for_launch() -> None:
     # Our CPU platform has hooks too, and SGLang applies only those that it knows by now.
     _ = platforms.current_platform
     offer_methods()
+    offer_processors()
     attach(hooks_for(Need.EVERY_LAUNCH))
 
 
@@ -49,6 +52,10 @@ class LoadsPluginsOnArrival:
     Why: Ray's actors and the offline benchmarks' ranks load none.
     Remove when: `publish` loads the plugins.
     """
+
+    def __init__(self) -> None:
+        hide_applied_hooks()
+        hide_mistral_warning()
 
     def __reduce__(self) -> tuple[Callable[[], "LoadsPluginsOnArrival"], tuple[()]]:
         return _arrive, ()

@@ -39,9 +39,12 @@ def choose_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
         verify(model_config)
         return
     if not hasattr(config, "checkpoint_quantization"):
+        from sglang_cohere.weights.spellings import with_usual_names
+
         config.checkpoint_quantization = stored_quantization(
             config.to_dict(), model_config.model_path, model_config.revision
         )
+        config.checkpoint_quantization = with_usual_names(config.checkpoint_quantization)
         if config.checkpoint_quantization and model_config.hf_text_config is not config:
             _settle_for_vision(model_config)
     if model_config.model_impl not in OUR_IMPLEMENTATIONS:
@@ -89,7 +92,6 @@ def _settle_for_vision(model_config: Any) -> None:
 
     config = model_config.hf_config
     names = []
-    config.checkpoint_quantization = with_usual_names(config.checkpoint_quantization)
     if on_our_cpu_platform():
         return  # On a CPU each matrix takes the form that it arrives in.
     for own in (config, config.text_config):

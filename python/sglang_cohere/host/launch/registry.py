@@ -35,3 +35,21 @@ def choose_processor(stock: Callable[..., Any], hf_config: Any, model_config: An
     from sglang_cohere.host.http.image_processor import ImageProcessor
 
     return ImageProcessor
+
+
+class _AyaVision:
+    """mlx-vlm's files name a processor class that transformers lacks, so the name is not read."""
+
+    model_type = "aya_vision"
+
+    @staticmethod
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        from transformers import AyaVisionProcessor
+
+        return AyaVisionProcessor.from_pretrained(*args, **kwargs)
+
+
+def offer_processors() -> None:
+    from sglang.srt.multimodal.customized_mm_processor_utils import register_customized_processor
+
+    register_customized_processor(_AyaVision)(_AyaVision)

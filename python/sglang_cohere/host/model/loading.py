@@ -13,30 +13,61 @@ from sglang_cohere.host.model.parameters import fill_parameters
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.weights.formats.choice import checked_as_quantised, read_matrices
 from sglang_cohere.weights.mlx_on_gpu import for_gpu
+from sglang_cohere.weights.names import Shapes
 from sglang_cohere.weights.spellings import usual_tensors
+from sglang_cohere.weights.tensor_checks import is_inert
+from sglang_cohere.weights.updates import check_update
 
 Tensors = Iterable[tuple[str, Tensor]]
 
 
-def load_weights(model: Any, runtime: Runtime, from_files: Tensors, *, is_first: bool) -> None:
-    """The first load must be whole. A running server may be sent new weights a few at a time."""
-    spec = runtime.stage.spec
-    named = _under_usual_names(from_files, runtime)
-    held = ((name, tensor) for name, tensor in named if runtime.holds(name))
-    weights = _decoded(held, runtime)
-    if is_first and runtime.packed and runtime.packed.calibrated:
-        weights = calibrating(weights, model.model, model.lm_head, runtime)
-    fill_parameters(model, spec, weights, whole=is_first, reader=runtime.reader)
-    _stack_gguf_experts(model)
-    release_freed_memory()
+class WeightLoader:
+    """The first load must be whole. A running model may then be sent weights a few at a time."""
 
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._spec = runtime.stage.spec
+        self._quantised_shapes: Shapes = {}
+        self.has_loaded = False
 
-def _under_usual_names(tensors: Tensors, runtime: Runtime) -> Tensors:
-    spec = runtime.stage.spec
-    if spec.vision or spec.experts:
-        tensors = usual_tensors(tensors)
-    # One rank's share is too little to tell whether the checkpoint is quantised as it says.
-    return checked_as_quantised(runtime.decoder, spec, tensors) if runtime.decoder else tensors
+    def load(self, model: Any, from_files: Tensors) -> None:
+        runtime = self._runtime
+        is_first = not self.has_loaded
+        named = self._checked(usual_tensors(from_files))
+        held = ((name, tensor) for name, tensor in named if runtime.holds(name))
+        weights = _decoded(held, runtime)
+        if is_first and runtime.packed and runtime.packed.calibrated:
+            weights = calibrating(weights, model.model, model.lm_head, runtime)
+        fill_parameters(model, self._spec, weights, whole=is_first, reader=runtime.reader)
+        _stack_gguf_experts(model)
+        release_freed_memory()
+        self.has_loaded = True
+
+    def check_replacement(self, from_files: Tensors) -> None:
+        """Raises CheckpointError unless these tensors can take the place of all of the model's."""
+        self._check_update(dict(usual_tensors(from_files)), whole=True)
+
+    def _checked(self, named: Tensors) -> Tensors:
+        """These checks see the whole checkpoint, because one rank's share is too little."""
+        if self.has_loaded:
+            self._check_update(tensors := dict(named), whole=False)
+            named = tensors.items()
+        elif self._runtime.reader:
+            named = self._noting_shapes(named)
+        decoder = self._runtime.decoder
+        return checked_as_quantised(decoder, self._spec, named) if decoder else named
+
+    def _noting_shapes(self, named: Tensors) -> Tensors:
+        for name, tensor in named:
+            if not is_inert(name, tensor):
+                self._quantised_shapes[name] = tuple(tensor.shape)
+            yield name, tensor
+
+    def _check_update(self, tensors: dict[str, Tensor], whole: bool) -> None:
+        # Trainers send SGLang's methods tensors of their own making, which only those know.
+        is_known = whole or not self._runtime.quant_config
+        if is_known and (self._quantised_shapes or not self._runtime.reader):
+            check_update(tensors, self._spec, self._quantised_shapes or None, whole=whole)
 
 
 def _decoded(tensors: Tensors, runtime: Runtime) -> Iterable[tuple[str, Weights]]:

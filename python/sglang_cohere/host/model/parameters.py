@@ -12,16 +12,12 @@ from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.reader import Reader
 from sglang_cohere.weights.names import EMBEDDING, HEAD, checkpoint_shapes, sources_of
+from sglang_cohere.weights.tensor_checks import PLAIN_DTYPES, check_complete, check_plain, is_inert
 
 # Quantisation methods also create parameters that a checkpoint may leave out.
 _REQUIRED_LEAVES = {"weight", "qweight", "qzeros", "scales", "weight_packed"}
 # Scales may be left out only where SGLang quantises while loading.
 _SCALE_LEAVES = {"weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"}
-# These scales are for rounding activations. A layer that has no place for them does not round.
-_ACTIVATION_LEAVES = {"input_scale", "input_global_scale", "q_scale", "prob_scale"}
-_ZERO_LEAVES = ("bias", "zero_point")
-_PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_NAMES_SHOWN = 8
 
 
 def fill_parameters(
@@ -55,40 +51,25 @@ def fill_parameters(
             if name is None:
                 continue  # This KV cache takes no scales, and SGLang has said so.
         if name not in destinations:
-            if name in tied_copies or _is_inert(name, tensor):
+            if name in tied_copies or is_inert(name, tensor):
                 continue
             what = "a bias that is not zero" if name.endswith("bias") else "a tensor"
             raise CheckpointError(
                 f"{subject} holds {name}, {what} for which this config.json has no place."
             )
         parameter, part = destinations[name]
-        if name in shapes and (parameter.dtype in _PLAIN_DTYPES or hasattr(parameter, "is_packed")):
-            _check_tensor(name, tensor, shapes[name])
+        if name in shapes and (parameter.dtype in PLAIN_DTYPES or hasattr(parameter, "is_packed")):
+            check_plain(name, tensor, shapes[name])
         _load(name, parameter, tensor, part)
         missing.discard(name)
 
-    if whole and missing:
-        names = sorted(missing)
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        raise CheckpointError(
-            f"{subject} lacks {', '.join(names[:_NAMES_SHOWN])}{more}. "
-            "Download it again, or check that config.json belongs to it."
-        )
+    if whole:
+        check_complete(subject, missing)
     if len(tied_copies) == 2 and not _are_equal(*tied_copies.values()):
         raise CheckpointError(
             f"config.json ties the head to the embedding, but the checkpoint's {HEAD} differs. "
             """To use it, pass --json-model-override-args '{"tie_word_embeddings": false}'."""
         )
-
-
-def _is_inert(name: str, tensor: Weights) -> bool:
-    """Whether an exporter's leftover cannot change any result."""
-    if not isinstance(tensor, Tensor) or "pre_quant_scale" in name:
-        return False
-    if name.endswith(_ZERO_LEAVES):
-        return not tensor.float().any()
-    is_calibration = "_quantizer." in name or name.rpartition(".")[2] in _ACTIVATION_LEAVES
-    return is_calibration or name.endswith("rotary_emb.inv_freq")
 
 
 def _are_equal(first: Weights, second: Weights) -> bool:
@@ -99,17 +80,6 @@ def _are_equal(first: Weights, second: Weights) -> bool:
     return first.shape == second.shape and all(
         torch.equal(values(first[rows]), values(second[rows])) for rows in pieces
     )
-
-
-def _check_tensor(name: str, tensor: Weights, shape: tuple[int, ...]) -> None:
-    if isinstance(tensor, Tensor) and tensor.dtype not in _PLAIN_DTYPES:
-        raise CheckpointError(
-            f"{name} is stored as {tensor.dtype}, but config.json names no quantisation for it."
-        )
-    if tensor.shape != shape:
-        raise CheckpointError(
-            f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}."
-        )
 
 
 def _load(name: str, parameter: Any, tensor: Weights, part: tuple[Any, ...]) -> None:

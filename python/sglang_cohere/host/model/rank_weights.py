@@ -1,5 +1,6 @@
-"""SGLang's ways to read and write a rank's parameters by name, which our blocks join and pack."""
+"""SGLang's ways to load and replace a rank's parameters, which our blocks join and pack."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -40,3 +41,35 @@ def update_directly(
         stock(model, tensors)
     else:
         model.load_rank_weights(tensors)
+
+
+def check_before_update(
+    stock: Callable[..., Any],
+    updater: Any,
+    model_path: str,
+    load_format: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Refuses a checkpoint on disk that is incomplete or does not fit, before anything changes.
+
+    Why: SGLang loads what there is, and a mix of two models then serves. After an error it reloads
+    the first checkpoint, which undoes earlier updates.
+    Remove when: `update_weights_from_disk` lets the model check the tensors first.
+    """
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
+
+    model = updater.get_model()
+    is_filtered = any(args[:1]) or kwargs.get("weight_name_filter")
+    if type(model).__module__.startswith("sglang_cohere.") and not is_filtered:
+        config = copy.copy(updater.model_config)
+        config.model_path = model_path
+        try:
+            loader = get_model_loader(LoadConfig(load_format=load_format), config)
+            if isinstance(loader, DefaultModelLoader):
+                source = DefaultModelLoader.Source.init_new(config, model)
+                model.loader.check_replacement(loader._get_weights_iterator(source))
+        except Exception as error:  # Whatever keeps it from being read, the old weights stay.
+            return False, f"The update is refused, and nothing has changed. {error}"
+    return stock(updater, model_path, load_format, *args, **kwargs)

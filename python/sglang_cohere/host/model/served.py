@@ -12,7 +12,7 @@ from sglang_cohere.host.launch.banner import announce
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.host.manifest import Need
 from sglang_cohere.host.model.calibration import skip_calibration
-from sglang_cohere.host.model.loading import load_weights
+from sglang_cohere.host.model.loading import WeightLoader
 from sglang_cohere.host.model.runtime import Runtime, current_runtime, current_window
 from sglang_cohere.host.model.weight_reading import read_rows
 from sglang_cohere.weights.rank_tensors import as_checkpoint_tensors
@@ -47,7 +47,7 @@ class ServedModel(nn.Module):
         self.runtime = current_runtime(self.spec, config, quant_config)
         self.start_layer = self.runtime.stage.layers.start
         self.end_layer = self.runtime.stage.layers.stop
-        self._has_weights = False
+        self.loader = WeightLoader(self.runtime)
         attach_now(*_needs_of(self.runtime))
         announce(type(self), config, self.runtime)
 
@@ -61,8 +61,7 @@ class ServedModel(nn.Module):
         return window.runner if window else None
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        load_weights(self, self.runtime, weights, is_first=not self._has_weights)
-        self._has_weights = True
+        self.loader.load(self, weights)
 
     def load_rank_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Takes this rank's shares, under SGLang's names for them or the checkpoint's."""
@@ -71,7 +70,7 @@ class ServedModel(nn.Module):
     def post_load_weights(self) -> None:
         """SGLang calls this after a loader that fills the parameters itself."""
         skip_calibration(self)
-        self._has_weights = True
+        self.loader.has_loaded = True
 
     def get_weights_by_name(self, name: str, truncate_size: int = 100, tp_size: int = 1) -> Any:
         return read_rows(self, self.runtime, name, truncate_size).tolist()

@@ -1,0 +1,39 @@
+"""A request whose logits are not finite fails alone, and says why."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from sglang_cohere.evals.client import RequestError
+from sglang_cohere.evals.random_model import SMALL
+from sglang_cohere.weights.names import EMBEDDING
+from support.emulated_gpu import emulating
+from support.models import GPU_SHAPED, write_model
+from support.parity import ask, assert_parity
+from support.servers import serving
+
+BROKEN = 7
+ON_GPU = ["--attention-backend", "triton", "--skip-server-warmup"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("emulated gpu", marks=pytest.mark.slow)])
+def test_token_whose_embedding_is_nan_fails_only_the_requests_that_hold_it(tmp_path, device):
+    config = {**(SMALL if device == "cpu" else GPU_SHAPED), "tie_word_embeddings": False}
+    path = write_model(tmp_path, config, lambda t: t[EMBEDDING][BROKEN].fill_(torch.nan))
+    flags, env = ([], None) if device == "cpu" else (ON_GPU, emulating())
+    sound = list(range(20, 32))
+    with serving(path, "float32", *flags, env=env) as served, ThreadPoolExecutor(1) as pool:
+        other = pool.submit(ask, served.server, [sound], 10)
+        for settings in ({"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}):
+            body = {"input_ids": [*sound, BROKEN, 9], "sampling_params": settings}
+            with pytest.raises(RequestError, match=r"400.*not finite"):
+                served.server.post("/generate", body)
+        score = {"query": [5, BROKEN], "items": [[8]], "label_token_ids": [9], "model": "m"}
+        with pytest.raises(RequestError, match=r"400.*not finite"):
+            served.server.post("/v1/score", score)
+        assert_parity(served, other.result())
+        # The sound prefix is still cached, and the slots that held a NaN are used again.
+        assert_parity(served, ask(served.server, [[*sound, 8, 9]]))
+        served.server.text("/flush_cache")
+        assert_parity(served, ask(served.server, [sound[:3]], 20))
