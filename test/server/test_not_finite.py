@@ -1,6 +1,7 @@
 """A request whose logits are not finite fails alone, and says why."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace as Fields
 
 import pytest
 import torch
@@ -37,3 +38,17 @@ def test_token_whose_embedding_is_nan_fails_only_the_requests_that_hold_it(tmp_p
         assert_parity(served, ask(served.server, [[*sound, 8, 9]]))
         served.server.text("/flush_cache")
         assert_parity(served, ask(served.server, [sound[:3]], 20))
+
+
+def test_overlapping_scheduler_gets_a_real_token_first_and_the_mark_later(monkeypatch):
+    """No server here overlaps its steps, because that takes a GPU's streams."""
+    from sglang_cohere.host.scheduler import non_finite
+
+    monkeypatch.setattr(non_finite, "get_schedule", lambda: Fields(disable_overlap_schedule=False))
+    owner = Fields(model_config=Fields(vocab_size=3))
+    output = Fields(next_token_logits=torch.tensor([[0, 1, -torch.inf], [0, torch.nan, 2]]))
+    tokens = non_finite.sample_finite(lambda _, o: o.next_token_logits.argmax(-1), owner, output)
+    assert tokens.tolist() == [1, 0]
+    result = Fields(logits_output=output, next_token_ids=tokens, copy_done=None)
+    non_finite.mark_broken_rows(owner, None, result)
+    assert result.next_token_ids.tolist() == [1, 3]
