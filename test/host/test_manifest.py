@@ -31,6 +31,17 @@ def test_hook_that_nobody_has_asked_for_does_not_count_as_attached(findings):
     assert all(findings["before"][hook] for hook in patches)
 
 
+def test_no_target_is_patched_at_two_moments_of_a_start():
+    """SGLang patches a target once, and ignores the hooks that come for it later."""
+    first_needs = {}
+    for need, hooks in MANIFEST.items():
+        # A hook that two needs share is registered once.
+        patches = [hook for hook in hooks if hook.kind not in ("step", "override")]
+        for hook in patches:
+            earlier_need, earlier = first_needs.setdefault(hook.path, (need, hook))
+            assert earlier_need is need or earlier == hook, hook.path
+
+
 def test_every_override_of_a_private_method_has_a_row(findings):
     rows = {hook.function for hook in HOOKS if hook.kind == "override"}
     assert findings["overrides"] == rows

@@ -218,7 +218,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "cpu.defaults:limit_default_requests"),
         Hook("before", "server_args.ServerArgs.check_server_args(self)",
              "cpu.refusals:check_launch"),
-        Hook("before", f"{_MANAGER}.start_profile(self, req)", "cpu.refusals:check_profile", "<1"),
+        Hook("before", f"{_MANAGER}._execute_profile(self, req)",
+             "cpu.refusals:check_profile", "<1"),
         Hook("before", f"{_MANAGER}.release_memory_occupation(self)",
              "cpu.refusals:refuse_release"),
         Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
