@@ -43,6 +43,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU, and `-m gpu`")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _packed_weights_stay_out_of_the_users_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SGLANG_COHERE_PACKED_CACHE", str(tmp_path_factory.mktemp("packed")))
+        yield
+
+
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -32,7 +32,11 @@ _IMPORTED = (
 )
 # An import may read variables that begin so, and then a nursery serves only its own values.
 _READ_ON_IMPORT = ("CUDA_VISIBLE", "HF_", "OMP_", "PYTHON", "SGLANG_", "TRITON_INTERPRET")
-_READ_LATER = ("SGLANG_LOGPROB_CHUNK_SIZE", "SGLANG_SWA_EVICTION_INTERVAL")
+_READ_LATER = (
+    "SGLANG_COHERE_PACKED_CACHE",
+    "SGLANG_LOGPROB_CHUNK_SIZE",
+    "SGLANG_SWA_EVICTION_INTERVAL",
+)
 _MESSAGE_BYTES = 2**17
 
 

@@ -77,6 +77,10 @@ class PackedExperts(nn.Module):
         for expert in self.experts.values():
             expert.balance(sample[-_SAMPLE_TOKENS:])
 
+    def forget_addresses(self) -> None:
+        """Call this when the experts' tensors have moved."""
+        self._described = None
+
     def _expert(self, storage: Storage) -> PackedExpert:
         expert = PackedExpert(storage, self._hidden, self._width)
         mine = self._columns
@@ -92,7 +96,7 @@ class PackedExperts(nn.Module):
 
     def _loader(self, write: Callable[..., None]) -> Callable[..., None]:
         def load(_: nn.Parameter, rows: Weights, *half: int) -> None:
-            self._described = None
+            self.forget_addresses()
             write(rows, *half)
 
         return load

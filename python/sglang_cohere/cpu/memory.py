@@ -4,9 +4,13 @@ import contextlib
 import ctypes
 import math
 import mmap
+import weakref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+# The bytes that each model of this process maps from a file. The system counts them as free.
+mapped_weights: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
 
 
 def huge_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -113,6 +113,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "http.tokenizer:drop_second_bos"),
     ),
     Need.MODEL: (
+        Hook("before", f"{_LOADER}._get_all_weights(self, model_config, model)",
+             "launch.checkpoint_files:list_files"),
         Hook("after", "managers.schedule_batch.ScheduleBatch.prepare_for_extend(self)",
              "scheduler.embeddings:place_embeddings"),
         Hook("around", "model_executor.model_runner.ModelRunner.sample(self, logits_output)",

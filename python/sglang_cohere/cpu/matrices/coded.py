@@ -1,6 +1,7 @@
 """Weight matrices as codes with scales: csrc/integer_formats.h and csrc/fp8_arithmetic.h."""
 
 import ctypes
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from sglang_cohere.cpu.matrices.packed import (
     SECTION_PANELS,
     PackedMatrix,
     Part,
+    Snapshot,
     ceil_div,
 )
 from sglang_cohere.cpu.matrices.quantised import Coding
@@ -98,9 +100,23 @@ class CodedMatrix(PackedMatrix):
         lines = panels.flatten(1).view(cells.dtype).unflatten(1, (-1, PANEL_WIDTH))
         lines.copy_(cells.unflatten(0, (-1, PANEL_WIDTH)).mT)
 
+    def snapshot(self) -> Snapshot:
+        return super().snapshot() | {
+            "coding": dataclasses.astuple(self.coding),
+            "group": self.group,
+            "sources": self.sources,
+            "scales": list(map(tuple, self.scales)),
+            "offsets": list(map(tuple, self.offsets)),
+        }
+
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        self.scales = [FactorTable(*table) for table in snapshot["scales"]]
+        self.offsets = [FactorTable(*table) for table in snapshot["offsets"]]
+
     @property
     def nbytes(self) -> int:
-        tables = {id(table): table.values.nbytes for table in self.scales + self.offsets}
+        tables = {id(table.values): table.values.nbytes for table in self.scales + self.offsets}
         return self.weight.nbytes + sum(tables.values())
 
     @property

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,9 @@ PANEL_WIDTH = 16
 SECTION_PANELS = 4
 # Bounds the copy that a change of dtype needs while loading.
 _ROWS_AT_ONCE = 64 * PANEL_WIDTH
+
+# Tensors and plain values, which `torch.load` reads without running any code.
+Snapshot = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,15 @@ class PackedMatrix(nn.Module):
 
     def pieces(self) -> list["PackedMatrix"]:
         return [self]
+
+    def snapshot(self) -> Snapshot:
+        """All that the writes have made. No tensor is copied."""
+        return {"inputs": self.inputs, "weight": self.weight.data}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Uses the snapshot's tensors where they lie. Calls that were bound before are void."""
+        self.weight.data = snapshot["weight"]
+        vars(self).pop("_described", None)
 
     @property
     def alignment(self) -> int:

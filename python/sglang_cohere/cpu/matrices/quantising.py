@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sglang_cohere.cpu import abi
 from sglang_cohere.cpu.matrices.coded import CodedMatrix
-from sglang_cohere.cpu.matrices.packed import Part
+from sglang_cohere.cpu.matrices.packed import Part, Snapshot
 from sglang_cohere.cpu.matrices.quantised import Coding
 
 # A first token's activations can be a thousand times the others', so a token's weight is capped.
@@ -80,6 +80,14 @@ class QuantisingMatrix(CodedMatrix):
         self._waiting = None
         for write in waiting:
             write()
+
+    def snapshot(self) -> Snapshot:
+        return super().snapshot() | {"input_scales": self.input_scales}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        self.input_scales = snapshot["input_scales"]
+        self._waiting = None
 
     def _as_source(self, rows: Tensor) -> Tensor:
         readable = rows.dtype in abi.DTYPES and rows.stride(1) == 1

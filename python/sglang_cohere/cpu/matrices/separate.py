@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sglang_cohere.cpu.abi import Epilogue
-from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
+from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part, Snapshot
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
 from sglang_cohere.cpu.norm import Norm
@@ -22,30 +22,33 @@ class _Place(NamedTuple):
 
 
 class SeparateMatrices(nn.Module):
-    """Offers what `PackedMatrix` does. Each write makes a piece, through `pack`."""
+    """Offers what `PackedMatrix` does.
+
+    Each write makes a piece through `pack`. `blank` makes the piece that a snapshot is put in.
+    """
 
     def __init__(
-        self, parts: Mapping[str, Part], pack: Callable[[Weights, str, Part], PackedMatrix]
+        self,
+        parts: Mapping[str, Part],
+        pack: Callable[[Weights, str, Part], PackedMatrix],
+        blank: Callable[[Snapshot, str, Part], PackedMatrix],
     ) -> None:
         super().__init__()
         self.parts = dict(parts)
         self._pack = pack
+        self._blank = blank
         self._pieces: dict[_Place, PackedMatrix] = {}
         # This empty parameter only gives the loader something to address.
         self.weight = nn.Parameter(torch.empty(0), requires_grad=False)
         self.weight.is_packed = True  # type: ignore[attr-defined]
 
     def write(self, rows: Weights, name: str, *, half: int = 0, first_input: int = 0) -> None:
-        part = self.parts[name]
-        epilogue = Epilogue.ADD if first_input else part.epilogue
-        if part.epilogue == Epilogue.SWIGLU:
-            epilogue = Epilogue.GATE if half else Epilogue.STORE
         place = _Place(name, half, first_input)
         earlier = self._pieces.get(place)
         if isinstance(earlier, QuantisingMatrix) and isinstance(rows, Tensor):
             earlier.write(rows, name)  # It keeps its calibration.
             return
-        piece = self._pack(rows, name, Part(part.outputs, epilogue, part.bias))
+        piece = self._pack(rows, name, self._part_at(place))
         if earlier and isinstance(piece, QuantisingMatrix):
             raise RuntimeError("a running server cannot round what its checkpoint had quantised")
         self._pieces[place] = piece
@@ -57,6 +60,15 @@ class SeparateMatrices(nn.Module):
 
     def pieces(self) -> list[PackedMatrix]:
         return [piece for _, piece in sorted(self._loaded_pieces().items())]
+
+    def snapshot(self) -> Snapshot:
+        return {"pieces": {tuple(place): piece.snapshot() for place, piece in self._pieces.items()}}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for fields, saved in snapshot["pieces"].items():
+            place = _Place(*fields)
+            self._pieces[place] = self._blank(saved, place.name, self._part_at(place))
+            self._pieces[place].restore(saved)
 
     def read(self, outputs: Tensor) -> Tensor:
         (piece,) = self._loaded_pieces().values()
@@ -86,6 +98,13 @@ class SeparateMatrices(nn.Module):
                 call()
 
         return multiply_each
+
+    def _part_at(self, place: _Place) -> Part:
+        part = self.parts[place.name]
+        epilogue = Epilogue.ADD if place.first_input else part.epilogue
+        if part.epilogue == Epilogue.SWIGLU:
+            epilogue = Epilogue.GATE if place.half else Epilogue.STORE
+        return Part(part.outputs, epilogue, part.bias)
 
     def _loaded_pieces(self) -> dict[_Place, PackedMatrix]:
         if not self._pieces:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from sglang_cohere.cpu.library import active_library, has_amx
+from sglang_cohere.cpu.matrices.coded import CodedMatrix
 from sglang_cohere.cpu.matrices.onednn import OneDnnMatrix
-from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
-from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix, Weights
+from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part, Snapshot
+from sglang_cohere.cpu.matrices.quantised import Coding, QuantisedMatrix, Weights
 from sglang_cohere.cpu.matrices.quantising import IntegerLayout, QuantisingMatrix
 from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.cpu.matrices.separate import SeparateMatrices
@@ -47,7 +48,10 @@ class Storage:
     def matrix(self, inputs: int, parts: Mapping[str, Part], lookup: bool = False) -> Matrix:
         """A `lookup` matrix is only read by row, so no inputs can calibrate it."""
         if self.checkpoint_format:
-            return SeparateMatrices(parts, functools.partial(self._pack_piece, lookup=lookup))
+            pack = functools.partial(self._pack_piece, lookup=lookup)
+            return SeparateMatrices(
+                parts, pack, functools.partial(self._blank_piece, lookup=lookup)
+            )
         return self._plain_matrix(inputs, parts, lookup)
 
     def _pack_piece(self, weights: Weights, name: str, part: Part, lookup: bool) -> PackedMatrix:
@@ -58,6 +62,14 @@ class Storage:
         matrix = storage._plain_matrix(weights.shape[1], {name: part}, lookup)
         matrix.write(weights, name)
         return matrix
+
+    def _blank_piece(self, saved: Snapshot, name: str, part: Part, lookup: bool) -> PackedMatrix:
+        """The kind of matrix that `_pack_piece` gave when the snapshot was made."""
+        if "coding" in saved and "input_scales" not in saved:
+            layout = (Coding(*saved["coding"]), saved["group"], saved["sources"])
+            return CodedMatrix(active_library(), saved["inputs"], {name: part}, *layout)
+        storage = dataclasses.replace(self, dtype=saved["weight"].dtype)
+        return storage._plain_matrix(saved["inputs"], {name: part}, lookup)
 
     def _plain_matrix(self, inputs: int, parts: Mapping[str, Part], lookup: bool) -> PackedMatrix:
         library = active_library()

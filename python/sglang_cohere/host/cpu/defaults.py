@@ -90,7 +90,7 @@ def count_page_cache_as_free(free_bytes: int) -> int:
 
 
 def share_memory(node_gigabytes: float, *_: Any, **__: Any) -> float:
-    """Divides free memory among the ranks.
+    """Divides free memory among the ranks, and takes off the weights that this one maps.
 
     Why: SGLang divides it by the NUMA nodes or L3 groups, which starves one rank on a chiplet
     CPU, and lets ranks on one node each count the same memory.
@@ -98,7 +98,10 @@ def share_memory(node_gigabytes: float, *_: Any, **__: Any) -> float:
     """
     from sglang.srt.utils import get_cpu_ids_by_node
 
-    return node_gigabytes * max(len(get_cpu_ids_by_node()), 1) / _local_ranks()
+    from sglang_cohere.cpu.memory import mapped_weights
+
+    share = node_gigabytes * max(len(get_cpu_ids_by_node()), 1) / _local_ranks()
+    return max(share - sum(mapped_weights.values()) / 2**30, 0)
 
 
 def limit_default_pool(

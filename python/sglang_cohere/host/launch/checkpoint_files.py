@@ -68,6 +68,25 @@ def read_weights(stock: Callable[..., Any], loader: Any, source: Any, **options:
     return _naming_damaged_file(stock(loader, source, **options), loader, source)
 
 
+def list_files(loader: Any, model_config: Any, model: Any) -> None:
+    """Tells our model which files its weights come from, so that it finds its packed copy.
+
+    Why: a model gets only the tensors, and would have to read them all at every start.
+    Remove when: `load_weights` is told the files.
+    """
+    if not type(model).__module__.startswith("sglang_cohere.") or not model.runtime.packed:
+        return
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    from sglang_cohere.weights.gguf.folder import stands_for_gguf, stored_files
+
+    if stands_for_gguf(folder := Path(model_config.model_path)):
+        model.loader.files = stored_files(folder)
+    elif type(loader) is DefaultModelLoader:
+        sources = loader.resolve_model_weights(model_config, model)
+        model.loader.files = [Path(file) for source in sources for file in source.weight_files]
+
+
 def _naming_damaged_file(tensors: Iterator[Any], loader: Any, source: Any) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 

@@ -23,7 +23,11 @@ _MAX_TOKENS = 320
 
 
 def calibrating(
-    tensors: Iterable[tuple[str, Weights]], body: Any, head: Any, runtime: Runtime
+    tensors: Iterable[tuple[str, Weights]],
+    body: Any,
+    head: Any,
+    runtime: Runtime,
+    passage: list[int],
 ) -> Iterator[tuple[str, Weights]]:
     """Passes the tensors on, and rounds each layer once it and those before it have arrived.
 
@@ -46,7 +50,7 @@ def calibrating(
         yield name, tensor
         missing.discard(name)
         if name == EMBEDDING and stage.is_first:
-            x = _rows(tensor, _passage(stage.spec))
+            x = _rows(tensor, torch.tensor(passage))
         if x is not None:
             x = advance(x)
     if missing:
@@ -76,7 +80,7 @@ def _rows(table: Weights, token_ids: Tensor) -> Tensor:
     return torch.cat([table[row : row + 1].dequantise() for row in token_ids.tolist()])
 
 
-def _passage(spec: ModelSpec) -> Tensor:
+def passage_ids(spec: ModelSpec) -> list[int]:
     text = resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
     tokenizer = served_tokenizer()
     if tokenizer is None:
@@ -85,4 +89,4 @@ def _passage(spec: ModelSpec) -> Tensor:
             "less accurate. Name one with --tokenizer-path."
         )
     ids = tokenizer.encode(text) if tokenizer else list(text.encode())
-    return torch.tensor(ids[: min(_MAX_TOKENS, spec.context_length)]) % spec.vocab_size
+    return [token % spec.vocab_size for token in ids[: min(_MAX_TOKENS, spec.context_length)]]

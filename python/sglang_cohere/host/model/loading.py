@@ -1,19 +1,23 @@
 """A weight's way into a model: files, names, this rank's share, format, device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.memory import release_freed_memory
-from sglang_cohere.host.model.calibration import calibrating
+from sglang_cohere.host.model.calibration import calibrating, passage_ids
+from sglang_cohere.host.model.packing_once import PackedCopy
 from sglang_cohere.host.model.parameters import fill_parameters
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.weights.formats.choice import checked_as_quantised, read_matrices
 from sglang_cohere.weights.mlx_on_gpu import for_gpu
-from sglang_cohere.weights.names import Shapes
+from sglang_cohere.weights.names import Shapes, checkpoint_shapes
+from sglang_cohere.weights.packed_cache import packed_folder
 from sglang_cohere.weights.spellings import usual_tensors
 from sglang_cohere.weights.tensor_checks import is_inert
 from sglang_cohere.weights.updates import check_update
@@ -29,23 +33,45 @@ class WeightLoader:
         self._spec = runtime.stage.spec
         self._quantised_shapes: Shapes = {}
         self.has_loaded = False
+        self.files: Sequence[Path] = ()
+        """The files that the first load reads, if SGLang's loader has them."""
 
     def load(self, model: Any, from_files: Tensors) -> None:
-        runtime = self._runtime
-        is_first = not self.has_loaded
-        named = self._checked(usual_tensors(from_files))
-        held = ((name, tensor) for name, tensor in named if runtime.holds(name))
-        weights = _decoded(held, runtime)
-        if is_first and runtime.packed and runtime.packed.calibrated:
-            weights = calibrating(weights, model.model, model.lm_head, runtime)
-        fill_parameters(model, self._spec, weights, whole=is_first, reader=runtime.reader)
-        _stack_gguf_experts(model)
+        if self.has_loaded:
+            self._fill(model, self._weights(from_files))
+        else:
+            self._load_first(model, from_files)
         release_freed_memory()
         self.has_loaded = True
 
     def check_replacement(self, from_files: Tensors) -> None:
         """Raises CheckpointError unless these tensors can take the place of all of the model's."""
         self._check_update(dict(usual_tensors(from_files)), whole=True)
+
+    def _load_first(self, model: Any, from_files: Tensors) -> None:
+        runtime = self._runtime
+        passage = passage_ids(self._spec) if runtime.packed and runtime.packed.calibrated else []
+        root = packed_folder() if runtime.packed and self.files else None
+        copy = PackedCopy(model, root, self.files, passage) if root else None
+        if copy and (shapes := copy.load()) is not None:
+            self._quantised_shapes = shapes
+            return
+        weights = self._weights(from_files)
+        if passage:
+            weights = calibrating(weights, model.model, model.lm_head, runtime, passage)
+        self._fill(model, _with_progress(weights, runtime) if runtime.packed else weights)
+        if copy:
+            copy.save(self._quantised_shapes)
+
+    def _weights(self, from_files: Tensors) -> Iterable[tuple[str, Weights]]:
+        named = self._checked(usual_tensors(from_files))
+        held = ((name, tensor) for name, tensor in named if self._runtime.holds(name))
+        return _decoded(held, self._runtime)
+
+    def _fill(self, model: Any, weights: Iterable[tuple[str, Weights]]) -> None:
+        reader = self._runtime.reader
+        fill_parameters(model, self._spec, weights, whole=not self.has_loaded, reader=reader)
+        _stack_gguf_experts(model)
 
     def _checked(self, named: Tensors) -> Tensors:
         """These checks see the whole checkpoint, because one rank's share is too little."""
@@ -75,6 +101,14 @@ def _decoded(tensors: Tensors, runtime: Runtime) -> Iterable[tuple[str, Weights]
         return tensors
     matrices = read_matrices(runtime.decoder, runtime.stage.spec, tensors)
     return matrices if runtime.packed else for_gpu(matrices, torch.get_default_dtype())
+
+
+def _with_progress(
+    weights: Iterable[tuple[str, Weights]], runtime: Runtime
+) -> Iterable[tuple[str, Weights]]:
+    total = sum(map(runtime.holds, checkpoint_shapes(runtime.stage.spec)))
+    is_shown = runtime.shard.rank == 0
+    return tqdm(weights, "Packing weights", total, mininterval=5, delay=5, disable=not is_shown)
 
 
 def _stack_gguf_experts(model: Any) -> None:

@@ -55,6 +55,10 @@ def stored_bytes(folder: Path) -> int:
     return sum(tensor.size for tensor in _index(folder).values())
 
 
+def stored_files(folder: Path) -> list[Path]:
+    return sorted({Path(tensor.file) for tensor in _index(folder).values()})
+
+
 def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """Maps the file's tensors, under the names that SGLang's GGUF method expects."""
     import gguf
