@@ -134,6 +134,9 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         *(Hook("before", f"{_MANAGER}.{action}_expert_distribution_record(self)",
                "http.control_checks:require_expert_recorder")
           for action in ("start", "stop", "dump")),
+        Hook("before", "entrypoints.openai.serving_tokenize.OpenAIServingDetokenize"
+             "._convert_to_internal_request(self, request)",
+             "http.tokenizer:check_ids_to_decode", "<1"),
         Hook("before", f"{_MANAGER}.configure_logging(self, obj)",
              "http.control_checks:check_logging"),
         Hook("before", f"{_MANAGER}.start_profile(self, req)",
