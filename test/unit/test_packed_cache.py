@@ -63,7 +63,7 @@ def test_same_content_in_a_new_file_is_read_once_and_keeps_the_entry(saved, monk
 
 
 def test_entry_of_another_layout_is_dropped(saved, monkeypatch, caplog):
-    monkeypatch.setattr(packed_cache, "LAYOUT_VERSION", packed_cache.LAYOUT_VERSION + 1)
+    monkeypatch.setattr(packed_cache, "_layout_version", lambda: "the next")
     assert saved.entry().read() is None
     assert "another version" in caplog.text
 

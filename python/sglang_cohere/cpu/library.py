@@ -16,14 +16,18 @@ X86_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
 ARM_SETS = ("neon_dot", "neon")
 
 
-@functools.cache
-def load_library(instruction_set: str) -> Library:
+def library_file(instruction_set: str) -> Path:
     name = f"libkernels_{instruction_set}.so"
     # An editable install keeps the libraries apart from the sources.
     for folder in sglang_cohere.cpu.__path__:
         if (path := Path(folder) / name).exists():
-            return Library(instruction_set, str(path))
+            return path
     raise FileNotFoundError(f"sglang-cohere was installed without {name}. Install it again.")
+
+
+@functools.cache
+def load_library(instruction_set: str) -> Library:
+    return Library(instruction_set, str(library_file(instruction_set)))
 
 
 def runnable_instruction_sets() -> list[str]:

@@ -7,9 +7,6 @@ from sglang_cohere.cpu.experts import PackedExperts
 from sglang_cohere.cpu.matrices.packed import Snapshot
 from sglang_cohere.cpu.matrices.storage import Matrix
 
-# Raise this when the same checkpoint and settings come to give another snapshot.
-LAYOUT_VERSION = 1
-
 
 def snapshot_of(model: nn.Module) -> Snapshot:
     return {

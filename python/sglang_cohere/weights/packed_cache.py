@@ -6,7 +6,6 @@ a record of the code that wrote them and of the content of every file involved.
 
 import contextlib
 import errno
-import importlib.metadata
 import json
 import logging
 import mmap
@@ -21,8 +20,9 @@ import torch
 import xxhash
 from torch.utils.serialization import config as serialization
 
+from sglang_cohere.cpu.library import library_file
 from sglang_cohere.cpu.matrices.packed import Snapshot
-from sglang_cohere.cpu.snapshots import LAYOUT_VERSION, bytes_of
+from sglang_cohere.cpu.snapshots import bytes_of
 from sglang_cohere.weights.cache import cache_folder, new_folder
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def packed_folder() -> Path | None:
 class Entry:
     def __init__(self, root: Path, files: Sequence[Path], settings: str) -> None:
         self._stamps = {str(file.resolve()): _stamp(file) for file in sorted(files)}
-        self._writer = [importlib.metadata.version("sglang-cohere"), LAYOUT_VERSION]
+        self._writer = _layout_version()
         key = json.dumps([list(self._stamps), settings])
         self.folder = root / xxhash.xxh3_128_hexdigest(key.encode())
 
@@ -90,6 +90,12 @@ class Entry:
             with contextlib.suppress(OSError):  # The next start then reads those files again.
                 _write_record(self.folder, record | {"stamps": self._stamps})
         return None
+
+
+def _layout_version() -> str:
+    """A digest of our code. A number that someone must remember to raise would go stale."""
+    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), library_file("portable")]
+    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
 def _stamp(file: Path) -> list[int]:
