@@ -17,6 +17,8 @@ Rows random_rows(int64_t rows, int64_t columns, float unit = 1.f / 64) {
   return {reinterpret_cast<char*>(values), rows, columns, columns, kFloat32};
 }
 
+constexpr Feedback kNoFeedback{};
+
 Rows zero_rows(int64_t rows, int64_t columns, Dtype dtype) {
   return {new char[rows * columns * 4](), rows, columns, columns, dtype};
 }
@@ -33,7 +35,7 @@ Rows narrowed(const Rows& rows, Dtype dtype) {
   const Rows one = zero_rows(1, 1, kFloat32), out = zero_rows(rows.rows, rows.columns, dtype);
   *reinterpret_cast<float*>(one.data) = 1;
   const Packed identity{new char[4 * 64](), 64, kFloat32};
-  sc_pack(&one, &identity, 0, 1, 0, kThreads);
+  sc_pack(&one, &identity, &kNoFeedback, 0, 1, 0, kThreads);
   const Rows column{rows.data, rows.rows * rows.columns, 1, 1, kFloat32};
   const Section section{{out.data, column.rows, 1, 1, dtype}, 0, kStore};
   const Norm none{};
@@ -79,7 +81,7 @@ void products(Dtype dtype, bool rotated) {
     for (int half = 0; half < 2; ++half) {
       const Rows weights =
           narrowed(random_rows(kOutputs, kInputs, 0x1p-12f), coded ? kBfloat16 : dtype);
-      status = sc_pack(&weights, &matrix, half, 2, 0, kThreads);
+      status = sc_pack(&weights, &matrix, &kNoFeedback, half, 2, 0, kThreads);
     }
   }
   const int64_t outputs[] = {0, 21};
@@ -109,12 +111,8 @@ void attention(Dtype dtype) {
                         random_rows(kKeys, 2 * kDim),
                         zero_rows(kKeys, 2 * kDim, dtype),
                         zero_rows(kKeys, 2 * kDim, dtype),
-                        slots.data(),
-                        slots.data(),
-                        requests,
-                        2,
+                        {slots.data(), slots.data(), requests, 2, 150},
                         kDim,
-                        150,
                         0.2,
                         0.5,
                         2};
@@ -144,7 +142,7 @@ int main() {
   for (const Dtype dtype :
        {kFloat32, kBfloat16, kFloat16, kE4m3, kInt8, kInt4, kInt5, kInt6, kTable, kFineTable})
     products(dtype, false);
-  for (const Dtype dtype : {kInt8, kInt4}) products(dtype, true);
+  for (const Dtype dtype : {kInt8, kInt4, kInt5}) products(dtype, true);
   for (const Dtype dtype : {kFloat32, kBfloat16, kFloat16, kE4m3, kE5m2}) attention(dtype);
   heads();
   sampling();

@@ -105,6 +105,17 @@ def test_scales_bring_keys_and_values_into_an_fp8_cache_and_back(library, dtype)
     torch.testing.assert_close(found.double(), expected, atol=TOLERANCES[dtype], rtol=0)
 
 
+def test_threads_that_part_the_heads_change_no_bit(library):
+    case = Case([(140, 1)], 5, 4, 128, None, torch.bfloat16)
+    usual = torch.get_num_threads()
+    try:
+        found = [(torch.set_num_threads(n), case.run(library))[1] for n in (1, 4, 7, 64)]
+    finally:
+        torch.set_num_threads(usual)
+    torch.testing.assert_close(found[0].double(), case.expected(), atol=4 * 2**-9, rtol=0)
+    assert all(torch.equal(found[0], other) for other in found)
+
+
 def test_huge_scores_do_not_overflow(library):
     case = Case([(100, 1), (100, 40)], 1, 4, 16, None, torch.float32, sharpness=200)
     torch.testing.assert_close(case.run(library).double(), case.expected(), atol=1e-3, rtol=0)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import DTYPES
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
+from sglang_cohere.cpu.matrices.quantising import IntegerLayout, QuantisingMatrix
 from sglang_cohere.cpu.matrices.storage import LAYOUTS
 
 ours = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -57,6 +57,62 @@ def test_rounding_error_is_that_of_normal_weights_even_with_outliers(library, na
     weights = (torch.randn(75, 1024) * torch.randn(75, 1024).exp()).to(dtype)
     matrix = quantised(library, weights, LAYOUTS[name])
     assert relative_error(matrix.read(torch.arange(75)), weights) < error
+
+
+@pytest.mark.parametrize(("bits", "error"), [(5, 0.047), (6, 0.024)])
+def test_each_further_bit_halves_the_error(library, bits, error):
+    torch.manual_seed(0)
+    weights = torch.randn(75, 1000)
+    x = torch.randn(9, 1000)
+    matrix = quantised(library, weights, IntegerLayout(bits, group=64))
+    values = matrix.read(torch.arange(75))
+    assert relative_error(values, weights) < error
+    assert relative_error(product(matrix, x), x @ values.T) < 0.01
+
+
+def inputs_with_directions(tokens, inputs, directions):
+    """Nine tenths of their energy lie in a few directions, which no single channel shows."""
+    strong = torch.randn(2, tokens, directions) @ torch.randn(directions, inputs)
+    return 3 * strong / max(directions, 1) ** 0.5 + torch.randn(2, tokens, inputs)
+
+
+@pytest.mark.parametrize(("directions", "most"), [(12, 0.45), (0, 1.04)])
+@pytest.mark.parametrize("bits", [4, 5])
+def test_feedback_cancels_errors_along_strong_directions(library, bits, directions, most):
+    torch.manual_seed(0)
+    weights = torch.randn(70, 1000)
+    sample, x = inputs_with_directions(600, 1000, directions)
+    plain, fed = (quantised(library, weights, IntegerLayout(bits, 64), s) for s in (None, sample))
+    errors = [relative_error(product(matrix, x), x @ weights.T) for matrix in (plain, fed)]
+    assert errors[1] < most * errors[0]
+
+
+def test_feedback_rounds_as_the_whole_second_moment_would(library):
+    """The plain form: fix one weight, and move all later ones to where the cost is least."""
+    torch.manual_seed(0)
+    weights = torch.randn(16, 192)
+    matrix = quantised(library, weights, LAYOUTS["int4"], inputs_with_directions(300, 192, 5)[0])
+    directions, rests = matrix.snapshot()["shapes"][0, 192]
+    moment = directions.double() @ directions.double().T + rests.repeat_interleave(64).diag()
+    wanted, found = (
+        reference.rotate_groups(rows / matrix.input_scales, 64) / 64
+        for rows in (weights, matrix.read(torch.arange(16)))
+    )
+    steps = matrix.scales[0].values.mT.flatten(0, 1)[:16].double().repeat_interleave(64, 1)
+    for i in range(192):
+        target = (wanted[:, i] / steps[:, i]).clamp(-8, 7)
+        assert (found[:, i] / steps[:, i] - target).abs().max() < 0.501
+        shares = torch.linalg.inv(moment[i:, i:])[0]
+        wanted[:, i:] += (found[:, i] - wanted[:, i])[:, None] * shares / shares[0]
+
+
+def test_later_write_is_rounded_as_the_first_was(library):
+    torch.manual_seed(0)
+    weights = torch.randn(40, 300)
+    matrix = quantised(library, weights, LAYOUTS["int4"], inputs_with_directions(300, 300, 5)[0])
+    first = matrix.weight.clone()
+    matrix.write(weights, "y")
+    assert torch.equal(matrix.weight, first)
 
 
 def test_balancing_lowers_the_error_on_inputs_with_outlier_channels(library):

@@ -57,6 +57,15 @@ class Packed(Structure):
     )
 
 
+class Feedback(Structure):
+    _fields_ = (
+        ("rank", c_int64),
+        ("directions", c_void_p),
+        ("shifts", c_void_p),
+        ("carries", c_void_p),
+    )
+
+
 class Norm(Structure):
     _fields_ = (("weight", Rows), ("eps", c_double), ("subtract_mean", c_int64))
 
@@ -87,6 +96,18 @@ class Heads(Structure):
     _fields_ = (("values", Rows), ("norm", Norm))
 
 
+class Batch(Structure):
+    _fields_ = (
+        ("new_slots", c_void_p),
+        ("slots", c_void_p),
+        ("requests", c_void_p),
+        ("request_count", c_int64),
+        ("window", c_int64),
+        ("both_ways", c_int64),
+        ("invariant", c_int64),
+    )
+
+
 class Attention(Structure):
     _fields_ = (
         ("queries", Rows),
@@ -95,23 +116,17 @@ class Attention(Structure):
         ("new_values", Rows),
         ("key_cache", Rows),
         ("value_cache", Rows),
-        ("new_slots", c_void_p),
-        ("slots", c_void_p),
-        ("requests", c_void_p),
-        ("request_count", c_int64),
+        ("batch", Batch),
         ("head_dim", c_int64),
-        ("window", c_int64),
         ("scale", c_double),
         ("key_scale", c_double),
         ("value_scale", c_double),
-        ("both_ways", c_int64),
-        ("invariant", c_int64),
     )
 
 
 # Each function also takes the thread count, and returns a status.
 _SIGNATURES = {
-    "sc_pack": (POINTER(Rows), POINTER(Packed), c_int64, c_int64, c_int64),
+    "sc_pack": (POINTER(Rows), POINTER(Packed), POINTER(Feedback), c_int64, c_int64, c_int64),
     "sc_unpack": (POINTER(Packed), c_int64, c_void_p, POINTER(Rows)),
     "sc_multiply": (POINTER(Rows), POINTER(Norm), POINTER(Packed), POINTER(Section), c_int64),
     "sc_run_experts": (POINTER(Rows), POINTER(Norm), POINTER(Experts)),

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,6 +47,84 @@ class PagedBatch:
             first_slot = first_slot + keys
         return torch.tensor(rows, dtype=torch.int64)
 
+    @functools.cached_property
+    def rows(self) -> tuple[int, int]:
+        """How many queries and how many new keys the batch has."""
+        return sum(self.queries), len(self.new_slots)
+
+    @functools.cached_property
+    def described(self) -> abi.Batch:
+        return abi.Batch(
+            abi.address_of_indices(self.new_slots, len(self.new_slots)),
+            abi.address_of_indices(self.slots, sum(self.keys)),
+            self.requests.data_ptr(),
+            len(self.keys),
+            -1 if self.window is None else self.window,
+            self.both_ways,
+            self.invariant,
+        )
+
+
+class BoundAttention:
+    """Attention on fixed tensors of [row, heads x head_dim], whose sizes are checked once."""
+
+    def __init__(
+        self,
+        library: abi.Library,
+        queries: Tensor,
+        new: tuple[Tensor, Tensor],
+        cache: tuple[Tensor, Tensor],
+        head_dim: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        capacity, kv_width = cache[0].shape
+        width = queries.shape[1]
+        if head_dim % 2 or head_dim > MAX_HEAD_DIM or kv_width % head_dim or width % kv_width:
+            raise ValueError(
+                f"Cannot attend with {width} query and {kv_width} key values "
+                f"in heads of {head_dim}."
+            )
+        if cache[0].dtype != cache[1].dtype:
+            raise ValueError(f"The cache mixes {cache[0].dtype} keys and {cache[1].dtype} values.")
+        self.queries = queries
+        self.out = out
+        self._new = new
+        self._rebind = functools.partial(
+            BoundAttention, library, queries, cache=cache, head_dim=head_dim, scale=scale, out=out
+        )
+        self._rows = (len(queries), len(new[0]))
+        self._described = abi.Attention(
+            abi.rows_of(queries),
+            abi.rows_of(out, len(queries), width),
+            abi.rows_of(new[0], None, kv_width),
+            abi.rows_of(new[1], len(new[0]), kv_width),
+            abi.rows_of(cache[0], dtypes=abi.CACHE_DTYPES),
+            abi.rows_of(cache[1], capacity, kv_width, abi.CACHE_DTYPES),
+            head_dim=head_dim,
+            scale=scale,
+        )
+        self._library = library
+
+    def run(self, batch: PagedBatch, cache_scales: tuple[float, float] = (1, 1)) -> None:
+        """Stores the new keys and values, divided by `cache_scales`, then attends."""
+        if batch.rows != self._rows:
+            raise ValueError(f"Expected {batch.rows} queries and new keys, not {self._rows}.")
+        described = self._described
+        described.batch = batch.described
+        described.key_scale, described.value_scale = cache_scales
+        self._library.call("sc_attend", described)
+
+    def run_or_spoil(self, batch: PagedBatch, cache_scales: tuple[float, float]) -> None:
+        """Like `run`, but a token that overflows a float16 cache makes only its request NaN."""
+        try:
+            self.run(batch, cache_scales)
+        except OverflowError:
+            new = self._new
+            overflows = (new[0].half().isinf() | new[1].half().isinf()).any(1, keepdim=True)
+            keys, values = (rows.masked_fill(overflows, torch.nan) for rows in new)
+            self._rebind((keys, values)).run(batch, cache_scales)
+
 
 def attend(
     library: abi.Library,
@@ -60,55 +137,7 @@ def attend(
     out: Tensor,
     cache_scales: tuple[float, float] = (1, 1),
 ) -> None:
-    """Stores the new keys and values, then attends. Tensors are [row, heads x head_dim].
-
-    The cache holds keys and values divided by `cache_scales`.
-    """
-    capacity, kv_width = cache[0].shape
-    width = queries.shape[1]
-    query_count = sum(batch.queries)
-    new_count = len(batch.new_slots)
-    if head_dim % 2 or head_dim > MAX_HEAD_DIM or kv_width % head_dim or width % kv_width:
-        raise ValueError(
-            f"Cannot attend with {width} query and {kv_width} key values in heads of {head_dim}."
-        )
-    if cache[0].dtype != cache[1].dtype:
-        raise ValueError(f"The cache mixes {cache[0].dtype} keys and {cache[1].dtype} values.")
-    attention = abi.Attention(
-        abi.rows_of(queries, query_count),
-        abi.rows_of(out, query_count, width),
-        abi.rows_of(new[0], new_count, kv_width),
-        abi.rows_of(new[1], new_count, kv_width),
-        abi.rows_of(cache[0], dtypes=abi.CACHE_DTYPES),
-        abi.rows_of(cache[1], capacity, kv_width, abi.CACHE_DTYPES),
-        abi.address_of_indices(batch.new_slots, new_count),
-        abi.address_of_indices(batch.slots, sum(batch.keys)),
-        batch.requests.data_ptr(),
-        len(batch.keys),
-        head_dim,
-        -1 if batch.window is None else batch.window,
-        scale,
-        *cache_scales,
-        batch.both_ways,
-        batch.invariant,
-    )
-    library.call("sc_attend", attention)
-
-
-def attend_or_spoil(
-    library: abi.Library,
-    batch: PagedBatch,
-    queries: Tensor,
-    new: tuple[Tensor, Tensor],
-    *others: Any,
-) -> None:
-    """Like `attend`, but a token that overflows a float16 cache makes only its own request NaN."""
-    try:
-        attend(library, batch, queries, new, *others)
-    except OverflowError:
-        overflows = (new[0].half().isinf() | new[1].half().isinf()).any(1, keepdim=True)
-        keys, values = (rows.masked_fill(overflows, torch.nan) for rows in new)
-        attend(library, batch, queries, (keys, values), *others)
+    BoundAttention(library, queries, new, cache, head_dim, scale, out).run(batch, cache_scales)
 
 
 def attend_without_cache(

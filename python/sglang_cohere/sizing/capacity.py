@@ -11,6 +11,7 @@ from sglang_cohere.weights.shards import Shard, Stage
 
 GIB = 2**30
 QUANTISED_BITS = {"int8": 8.125, "int4": 4.25, "fp8": 8.0}
+_INT4_HEAD_BITS = 5.25
 # SGLang's own ceiling on running requests.
 MAX_REQUESTS = 4096
 _WHOLE_ON_EACH_RANK = ("mlp.gate.weight", "position_embedding.weight")
@@ -31,7 +32,8 @@ class Widths:
             return cls(plain, plain, plain)
         bits = QUANTISED_BITS.get(quantization, 4)
         # A CPU also rounds the vocabulary, and the tower to int8 under either flag.
-        return cls(bits, bits, QUANTISED_BITS["int8"]) if cpu else cls(bits, plain, bits)
+        vocabulary = _INT4_HEAD_BITS if quantization == "int4" else bits
+        return cls(bits, vocabulary, QUANTISED_BITS["int8"]) if cpu else cls(bits, plain, bits)
 
 
 def weight_bytes(spec: ModelSpec, ranks: int, stage: Stage, widths: Widths) -> int:

@@ -54,6 +54,14 @@ struct Packed {
   uint8_t digits[2][64];
 };
 
+// How rounding makes up for its errors, over the inputs of one write. Absent when `rank` is 0.
+struct Feedback {
+  int64_t rank;             // The number of directions, a multiple of 8.
+  const float* directions;  // [input][direction]
+  const float* shifts;      // [group][direction][input]: a weight's move for each unit of error.
+  const float* carries;     // [input][earlier input of its group]: the same, within a group.
+};
+
 // Normalises each run of `weight.columns` values. Absent when `weight.data` is null.
 struct Norm {
   Rows weight;
@@ -106,19 +114,25 @@ struct Request {
   int64_t first_position;  // The position of its first key.
 };
 
-struct Attention {
-  Rows queries, out;
-  Rows new_keys, new_values;  // Written to `new_slots` before anything is read.
-  Rows key_cache, value_cache;
+// Where a step's keys lie in the cache. All layers of one kind share it.
+struct Batch {
   const int64_t* new_slots;
   const int64_t* slots;
   const Request* requests;
-  int64_t request_count, head_dim;
-  int64_t window;  // The keys that a query sees before its own, or -1 for all.
+  int64_t request_count;
+  int64_t window;     // The keys that a query sees before its own, or -1 for all.
+  int64_t both_ways;  // Whether a query sees all later keys too.
+  int64_t invariant;  // Whether a query must get the same bits in any batch.
+};
+
+struct Attention {
+  Rows queries, out;
+  Rows new_keys, new_values;  // Written to the batch's `new_slots` before anything is read.
+  Rows key_cache, value_cache;
+  Batch batch;
+  int64_t head_dim;
   double scale;
   double key_scale, value_scale;  // The cache holds keys and values divided by these.
-  int64_t both_ways;              // Whether a query sees all later keys too.
-  int64_t invariant;              // Whether a query must get the same bits in any batch.
 };
 
 // Which tokens may be drawn from one row of probabilities.
@@ -129,10 +143,10 @@ struct Draw {
 #define SC_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Copies `source` into panels `first_panel`, `first_panel + panel_step`, ...,
-// starting at `first_input`, which begins a step or a group. Plain 4- and 8-bit
-// weights are quantised; Python packs the other codes.
-SC_EXPORT Status sc_pack(const Rows* source, const Packed* matrix, int64_t first_panel,
-                         int64_t panel_step, int64_t first_input, int threads);
+// starting at `first_input`, which begins a step or a group. Weights that have
+// input scales are rounded; Python packs the other codes.
+SC_EXPORT Status sc_pack(const Rows* source, const Packed* matrix, const Feedback* feedback,
+                         int64_t first_panel, int64_t panel_step, int64_t first_input, int threads);
 
 // Writes the weights of the given outputs to the rows of `out`.
 SC_EXPORT Status sc_unpack(const Packed* matrix, int64_t matrix_outputs, const int64_t* outputs,

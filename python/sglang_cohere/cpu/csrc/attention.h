@@ -20,7 +20,7 @@ void store_row(const Rows& from, int64_t row, float scale, Cache* to) {
 }
 
 template <class Cache>
-Status store_new_tokens(const Attention& batch, int threads) {
+Status store_new_tokens(const Paged<Cache>& batch, int threads) {
   constexpr int64_t kTokensWorthThreads = 32;
   const int64_t tokens = batch.new_keys.rows, columns = batch.key_cache.columns;
   bool overflow = false;

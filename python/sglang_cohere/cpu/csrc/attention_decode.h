@@ -1,5 +1,6 @@
 // Attention for lone queries. Reading the cache is the cost, so a task takes a span of
-// keys for all heads, and the spans of a query are merged afterwards.
+// keys for all heads, and the spans of a query are merged afterwards. With fewer spans than
+// threads, the heads are parted too.
 #pragma once
 
 #include <array>
@@ -30,10 +31,17 @@ class DecodeAttention {
     first_spans_.push_back(spans);
     const Scratch scratch(spans * heads * partial_floats_, heads * (width_ + kSpanKeys), threads);
     partials_ = scratch.shared();
-#pragma omp parallel num_threads(threads) if (spans > 1)
+    const int64_t kv_heads = batch_.kv_heads;
+    const int64_t worthwhile = ceil_div(spans_[0].keys * batch_.queries.columns, kTaskProducts);
+    const int64_t parts = std::min({kv_heads, ceil_div(threads, spans), worthwhile});
+#pragma omp parallel num_threads(threads) if (spans * parts > 1)
     {
 #pragma omp for schedule(dynamic)
-      for (int64_t span = 0; span < spans; ++span) attend(span, scratch.mine());
+      for (int64_t task = 0; task < spans * parts; ++task) {
+        const int64_t part = task % parts;
+        attend(task / parts, {part * kv_heads / parts, (part + 1) * kv_heads / parts},
+               scratch.mine());
+      }
 #pragma omp for nowait
       for (int64_t task = 0; task < queries * heads; ++task)
         merge(first_spans_[task / heads], first_spans_[task / heads + 1], task % heads);
@@ -43,6 +51,8 @@ class DecodeAttention {
  private:
   // The span is fixed, so that a result does not depend on the batch or the thread count.
   static constexpr int64_t kSpanKeys = 128;
+  // About as many multiplications as take the time of waking a thread.
+  static constexpr int64_t kTaskProducts = 32768;
   // Query heads that share each loaded key or value vector.
   static constexpr int kHeadsAtOnce = 4;
   static constexpr int64_t kKeysAhead = 16;
@@ -55,6 +65,10 @@ class DecodeAttention {
     int64_t row, first_key, keys;
   };
 
+  struct KvHeads {
+    int64_t first, end;
+  };
+
   // A head's weighted values, then its largest score and the sum of its weights.
   float* partial(int64_t span, int64_t head) const {
     return partials_ + (span * batch_.heads + head) * partial_floats_;
@@ -62,8 +76,8 @@ class DecodeAttention {
 
   // Calls `body(kv head, first head, constant head count)`.
   template <class Body>
-  SC_INLINE void for_each_head_run(Body body) const {
-    for (int64_t kv_head = 0; kv_head < batch_.kv_heads; ++kv_head)
+  SC_INLINE void for_each_head_run(KvHeads mine, Body body) const {
+    for (int64_t kv_head = mine.first; kv_head < mine.end; ++kv_head)
       for (int64_t member = 0; member < batch_.group; member += kHeadsAtOnce)
         with_constant<kHeadsAtOnce>(batch_.group - member, [&](auto count) {
           body(kv_head, kv_head * batch_.group + member, count);
@@ -100,22 +114,23 @@ class DecodeAttention {
   }
 
   // One head's turn fetches its share of some later rows, in the order in which they lie in memory.
-  Upcoming upcoming(const Cache* const* rows, int64_t kv_head) const {
-    int64_t row = kKeysAhead + kv_head * kLanes / batch_.kv_heads,
-            head = kv_head * kLanes % batch_.kv_heads;
+  Upcoming upcoming(const Cache* const* rows, KvHeads mine, int64_t kv_head) const {
+    const int64_t count = mine.end - mine.first, done = (kv_head - mine.first) * kLanes;
+    int64_t row = kKeysAhead + done / count, head = mine.first + done % count;
     Upcoming heads;
     for (const Cache*& next : heads) {
       next = rows[row] + head * batch_.head_dim;
-      if (++head == batch_.kv_heads) head = 0, ++row;
+      if (++head == mine.end) head = mine.first, ++row;
     }
     return heads;
   }
 
-  void attend(int64_t index, float* scratch) const {
+  void attend(int64_t index, KvHeads mine, float* scratch) const {
+    const int64_t first_head = mine.first * batch_.group, end_head = mine.end * batch_.group;
     const Span& span = spans_[index];
     float* queries = scratch;
     float* scores = scratch + batch_.heads * width_;
-    for (int64_t head = 0; head < batch_.heads; ++head) {
+    for (int64_t head = first_head; head < end_head; ++head) {
       float values[kMaxHeadDim];
       read_row(batch_.queries, span.row, head * batch_.head_dim, batch_.head_dim, values);
       std::fill(values + batch_.head_dim, values + width_, 0.f);
@@ -136,15 +151,15 @@ class DecodeAttention {
     std::fill_n(rows + 2 * padded, kKeysAhead, rows[2 * padded - 1]);
 
     for (int64_t key = 0; key < span.keys; key += kLanes)
-      for_each_head_run([&](int64_t kv_head, int64_t head, auto count) {
-        score<count>(rows + key, upcoming(rows + key, kv_head), kv_head * batch_.head_dim,
+      for_each_head_run(mine, [&](int64_t kv_head, int64_t head, auto count) {
+        score<count>(rows + key, upcoming(rows + key, mine, kv_head), kv_head * batch_.head_dim,
                      queries + head * width_, scores + head * kSpanKeys + key);
       });
-    for (int64_t head = 0; head < batch_.heads; ++head)
+    for (int64_t head = first_head; head < end_head; ++head)
       weigh(scores + head * kSpanKeys, span.keys, partial(index, head));
     for (int64_t key = 0; key < span.keys; key += kLanes)
-      for_each_head_run([&](int64_t kv_head, int64_t head, auto count) {
-        mix<count>(rows + padded + key, upcoming(rows + padded + key, kv_head),
+      for_each_head_run(mine, [&](int64_t kv_head, int64_t head, auto count) {
+        mix<count>(rows + padded + key, upcoming(rows + padded + key, mine, kv_head),
                    std::min<int64_t>(kLanes, span.keys - key), kv_head * batch_.head_dim,
                    scores + head * kSpanKeys + key, partial(index, head));
       });

@@ -98,6 +98,21 @@ struct NarrowCodes : IntegerFormat {
     return found;
   }
 
+  // The inverse of `codes`, into lines that began as zeros.
+  static SC_INLINE void put_codes(Words codes, int part, Words (&lines)[kLines]) {
+    constexpr int kTopBits = 8 - Bits;
+    const int first = (part - kLines) * Bits;
+#pragma GCC unroll 8
+    for (int line = 0; line < kLines; ++line) {
+      const int begin = std::max(first, line * kTopBits);
+      const int end = std::min(first + Bits, (line + 1) * kTopBits);
+      if (part == line) lines[line] |= codes;
+      if (begin < end)
+        lines[line] |= (codes >> (begin - first) & ((1 << (end - begin)) - 1) * 0x01010101u)
+                       << (Bits + begin - line * kTopBits);
+    }
+  }
+
   template <bool Crowded>
   static SC_INLINE Words unpack(const Packed&, const char* weights, int part) {
     if constexpr (Crowded && Bits == 4) return masked<0x0f0f0f0f>(read<Words>(weights) >> 4 * part);

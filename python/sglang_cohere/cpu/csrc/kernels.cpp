@@ -9,18 +9,22 @@
 #include "quantise.h"
 #include "sample.h"
 
-Status sc_pack(const Rows* source, const Packed* matrix, int64_t first_panel, int64_t panel_step,
-               int64_t first_input, int threads) {
+Status sc_pack(const Rows* source, const Packed* matrix, const Feedback* feedback,
+               int64_t first_panel, int64_t panel_step, int64_t first_input, int threads) try {
   Status status = kOk;
   with_format(matrix->dtype, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (std::is_same_v<Format, Int4Format> || std::is_same_v<Format, Int8Format>) {
-      status = quantise<Format>(*source, *matrix, first_panel, panel_step, first_input, threads);
-    } else if constexpr (!kIsInteger<Format> && !std::is_same_v<Format, Fp8Format>) {
+    if constexpr (kIsInteger<Format>) {
+      if constexpr (!Format::kHasTable)
+        status = quantise<Format>(*source, *matrix, *feedback, first_panel, panel_step, first_input,
+                                  threads);
+    } else if constexpr (!std::is_same_v<Format, Fp8Format>) {
       pack<Format>(*source, *matrix, first_panel, panel_step, first_input, threads);
     }
   });
   return status;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 Status sc_unpack(const Packed* matrix, int64_t matrix_outputs, const int64_t* outputs,

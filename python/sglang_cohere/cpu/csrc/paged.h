@@ -8,9 +8,10 @@ constexpr int64_t kMaxHeadDim = 256;
 constexpr float kNoScore = -1e30f;
 
 template <class Cache>
-struct Paged : Attention {
+struct Paged : Attention, Batch {
   explicit Paged(const Attention& attention)
       : Attention(attention),
+        Batch(attention.batch),
         heads(queries.columns / head_dim),
         kv_heads(key_cache.columns / head_dim),
         group(heads / kv_heads),

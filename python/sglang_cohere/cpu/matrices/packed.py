@@ -69,14 +69,7 @@ class PackedMatrix(nn.Module):
 
     def write(self, rows: Tensor, name: str, *, half: int = 0, first_input: int = 0) -> None:
         """Packs [output, input] weights into a part, or into its gate (0) or up (1) half."""
-        self._check_fit(rows, name, half, first_input)
-        halves = self.parts[name].halves
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            chunk = self._as_source(rows[first : first + _ROWS_AT_ONCE])
-            panel = self.first_panels[name] + first // PANEL_WIDTH * halves + half
-            self.library.call(
-                "sc_pack", abi.rows_of(chunk), self.describe(), panel, halves, first_input
-            )
+        self._pack(rows, name, half, first_input, abi.Feedback())
 
     def read(self, outputs: Tensor) -> Tensor:
         """The weight rows of the given outputs, counted from the first part's start."""
@@ -139,6 +132,19 @@ class PackedMatrix(nn.Module):
     def _described(self) -> abi.Packed:
         """The matrix as the kernels' C structure, which is needed at every step."""
         return self.describe()
+
+    def _pack(
+        self, rows: Tensor, name: str, half: int, first_input: int, feedback: abi.Feedback
+    ) -> None:
+        self._check_fit(rows, name, half, first_input)
+        halves = self.parts[name].halves
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            chunk = self._as_source(rows[first : first + _ROWS_AT_ONCE])
+            panel = self.first_panels[name] + first // PANEL_WIDTH * halves + half
+            source = abi.rows_of(chunk)
+            self.library.call(
+                "sc_pack", source, self.describe(), feedback, panel, halves, first_input
+            )
 
     def _steps_and_cell(self, dtype: torch.dtype) -> tuple[int, int]:
         step_inputs = 2 if dtype == torch.bfloat16 else 1

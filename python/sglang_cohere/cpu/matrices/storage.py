@@ -20,6 +20,9 @@ Matrix = PackedMatrix | SeparateMatrices
 
 # The names are those of --quantization. Each group is the longest whose sums AVX2 takes at once.
 LAYOUTS = {"int8": IntegerLayout(bits=8, group=128), "int4": IntegerLayout(bits=4, group=64)}
+# The head's error reaches the logits undamped. On SmolLM2-1.7B, one more bit for it does more than
+# one more bit for any layer.
+HEAD_LAYOUTS = LAYOUTS | {"int4": IntegerLayout(bits=5, group=64)}
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Storage:
     checkpoint_format: str | None = None
     invariant: bool = False
     """Whether a token must get the same bits in any batch, which oneDNN does not promise."""
+    is_head: bool = False
 
     @property
     def calibrated(self) -> bool:
@@ -74,7 +78,7 @@ class Storage:
     def _plain_matrix(self, inputs: int, parts: Mapping[str, Part], lookup: bool) -> PackedMatrix:
         library = active_library()
         if self.quantization:
-            layout = LAYOUTS[self.quantization]
+            layout = (HEAD_LAYOUTS if self.is_head else LAYOUTS)[self.quantization]
             calibrated = self.calibrated and not lookup
             return QuantisingMatrix(library, inputs, parts, layout, calibrated)
         return (OneDnnMatrix if self.uses_amx else PackedMatrix)(library, inputs, parts, self.dtype)

@@ -8,7 +8,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from torch import Tensor
 
 from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES
-from sglang_cohere.cpu.attention import MAX_HEAD_DIM, PagedBatch, attend_or_spoil
+from sglang_cohere.cpu.attention import MAX_HEAD_DIM, BoundAttention, PagedBatch
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.host.cpu.kv_access import layer_cache, sliding_slot_translator
 from sglang_cohere.host.cpu.seeds import needs_invariant_attention
@@ -26,6 +26,8 @@ class CpuAttentionBackend(AttentionBackend):
         self._library = active_library()
         self._to_sliding_slots = sliding_slot_translator(runner)
         self._caches: dict[int, tuple[Tensor, Tensor]] = {}
+        self._bound: dict[int, BoundAttention] = {}
+        self._has_fp8_cache = runner.kv_cache_dtype in FP8_DTYPES
         self._batches: dict[int, PagedBatch] = {}
 
     def support_triton(self) -> bool:
@@ -49,34 +51,41 @@ class CpuAttentionBackend(AttentionBackend):
         **others: Any,
     ) -> Tensor:
         """With `tails`, `q` holds only that many of each request's last tokens."""
-        if not save_kv_cache or k is None or any(value is not None for value in others.values()):
+        if (
+            not save_kv_cache
+            or k is None
+            or (others and any(x is not None for x in others.values()))
+        ):
             raise _unsupported(", ".join(others) or "layers that share their keys")
         window = layer.sliding_window_size
         if window not in self._batches:
             self._batches[window] = self._locate(forward_batch, window if window > 0 else None)
-        if layer.layer_id not in self._caches:
-            self._caches[layer.layer_id] = layer_cache(self._runner, layer.layer_id)
-        batch = self._batches[window]
-        q = q.flatten(1)
-        if out is None:
-            out = q.new_empty(q.shape)
-        attend_or_spoil(
-            self._library,
-            batch if tails is None else batch.with_queries(tails),
-            q,
-            (k.flatten(1), v.flatten(1)),
-            self._caches[layer.layer_id],
-            layer.head_dim,
-            layer.scaling,
-            out,
-            self._cache_scales(layer),
+        batch = (
+            self._batches[window] if tails is None else self._batches[window].with_queries(tails)
         )
-        return out
+        bound = self._bound.get(layer.layer_id)
+        if bound is None or bound.queries is not q or bound.out is not out:
+            bound = self._bind(q.flatten(1), (k.flatten(1), v.flatten(1)), layer, out)
+        bound.run_or_spoil(batch, self._cache_scales(layer))
+        return bound.out
 
     forward_decode = forward_extend
 
+    def _bind(
+        self, q: Tensor, new: tuple[Tensor, Tensor], layer: Any, out: Tensor | None
+    ) -> BoundAttention:
+        if layer.layer_id not in self._caches:
+            self._caches[layer.layer_id] = layer_cache(self._runner, layer.layer_id)
+        cache = self._caches[layer.layer_id]
+        result = q.new_empty(q.shape) if out is None else out
+        bound = BoundAttention(self._library, q, new, cache, layer.head_dim, layer.scaling, result)
+        # Only our blocks give `out`, and they pass the same views step after step.
+        if out is not None:
+            self._bound[layer.layer_id] = bound
+        return bound
+
     def _cache_scales(self, layer: Any) -> tuple[float, float]:
-        if self._runner.kv_cache_dtype not in FP8_DTYPES:
+        if not self._has_fp8_cache:
             return 1, 1
         # An old checkpoint has one scale for both.
         return layer.k_scale_float or 1, layer.v_scale_float or layer.k_scale_float or 1

@@ -1,4 +1,4 @@
-"""Runs a short passage through a model while it loads, so that int4 knows its inputs' sizes."""
+"""Runs a passage through a model while it loads, so that int4 knows what its inputs are like."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -18,8 +18,8 @@ from sglang_cohere.weights.names import EMBEDDING, checkpoint_shapes
 
 logger = logging.getLogger(__name__)
 
-# Calibration adds the time of one prompt of this many tokens to the start.
-_MAX_TOKENS = 320
+# Calibration adds the time of one prompt of this many tokens to the first start.
+_MAX_TOKENS = 2560
 
 
 def calibrating(
@@ -80,8 +80,12 @@ def _rows(table: Weights, token_ids: Tensor) -> Tensor:
     return torch.cat([table[row : row + 1].dequantise() for row in token_ids.tolist()])
 
 
+def passage_text() -> str:
+    return resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
+
+
 def passage_ids(spec: ModelSpec) -> list[int]:
-    text = resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
+    text = passage_text()
     tokenizer = served_tokenizer()
     if tokenizer is None:
         logger.warning(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from sglang.srt.distributed import tensor_model_parallel_all_reduce
+from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
 
 from sglang_cohere.cpu import norm as cpu_norm
@@ -37,6 +38,8 @@ class _Calls(NamedTuple):
 
     work: Activations
     project: Callable[[], None]
+    attention: Any
+    """SGLang's layer, which is slow to look up among a module's children."""
     add_update: Callable[[], None]
 
 
@@ -90,10 +93,14 @@ class PackedBlock(nn.Module):
             return Stream(self._forward_tails(work, batch, tails))
         calls = self._calls
         if calls is None or calls.work is not work:
-            calls = _Calls(work, self._projection(work, self._all_parts), self._update(work))
+            project = self._projection(work, self._all_parts)
+            calls = _Calls(work, project, self.self_attn.attn, self._update(work))
             self._calls = calls
         calls.project()
-        self.self_attn.attn(work.q, work.k, work.v, batch, out=work.attended)
+        # The layer's own `forward` only prepares for CUDA graphs before it calls this.
+        get_attn_backend().forward(
+            work.q, work.k, work.v, calls.attention, batch, out=work.attended
+        )
         calls.add_update()
         return Stream(work.x)
 
@@ -112,6 +119,7 @@ class PackedBlock(nn.Module):
             work.for_mlp(self._mlp_width).joined
         )
         self._update(work)()
+        self._workspace.release()  # The passage is longer than a prompt's chunks.
         return work.x
 
     def _forward_tails(self, whole: Activations, batch: Any, tails: list[int]) -> Tensor:
@@ -167,7 +175,7 @@ class PackedBlock(nn.Module):
             for step in steps:
                 step()
 
-        return update
+        return update if len(steps) > 1 else steps[0]
 
     def _load(self, _: nn.Parameter, weight: Any, source: str) -> None:
         """Packs this rank's share straight from the checkpoint, so no unpacked copy is made."""

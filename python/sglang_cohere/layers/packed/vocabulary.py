@@ -1,5 +1,6 @@
 """One packed table that serves as both the embedding and the head."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -16,8 +17,7 @@ class PackedVocabulary(QuantizeMethodBase):
 
     def __init__(self, storage: Storage, is_head: bool, shared: Matrix | None = None) -> None:
         """`shared` is another layer's table, which that layer loads."""
-        self._storage = storage
-        self._is_head = is_head
+        self._storage = dataclasses.replace(storage, is_head=is_head)
         self._shared = shared
 
     def get_quant_method(self, layer: Any, prefix: str) -> "PackedVocabulary":
@@ -28,7 +28,8 @@ class PackedVocabulary(QuantizeMethodBase):
             layer.weight = self._shared.weight
             layer.matrix = self._shared
             return
-        matrix = self._storage.matrix(width, {"logits": Part(sum(rows))}, lookup=not self._is_head)
+        storage = self._storage
+        matrix = storage.matrix(width, {"logits": Part(sum(rows))}, lookup=not storage.is_head)
         shard = layer.shard_indices
         mine = slice(shard.org_vocab_start_index, shard.org_vocab_end_index)
         # The layer's own name for the parameter comes first, and is the checkpoint's.

@@ -54,6 +54,10 @@ class Workspace:
         self._widths = [spec.hidden_size, queries, keys, keys]
         # float16 would overflow on large activations.
         self._joined_dtype = torch.bfloat16 if storage.dtype == torch.bfloat16 else torch.float32
+        self.release()
+
+    def release(self) -> None:
+        """Gives the memory back once no view of it is left."""
         self._reserve(1)
         self._current = self.views(1)
 
