@@ -25,14 +25,23 @@ def test_token_whose_embedding_is_nan_fails_only_the_requests_that_hold_it(tmp_p
     flags, env = ([], None) if device == "cpu" else (ON_GPU, emulating())
     sound = list(range(20, 32))
     with serving(path, "float32", *flags, env=env) as served, ThreadPoolExecutor(1) as pool:
+        # These come first, so that theirs would be the copy of the sound prefix that is cached.
+        score = {
+            "query": [*sound[:6], BROKEN],
+            "items": [[8]],
+            "label_token_ids": [9],
+            "model": "m",
+        }
+        for route, body in (("/v1/score", score), ("/generate", {"input_ids": [*sound, BROKEN]})):
+            with pytest.raises(RequestError, match=r"400.*not finite"):
+                served.server.post(route, body)
+            assert_parity(served, ask(served.server, [sound], 2))
+            served.server.flush_cache()
         other = pool.submit(ask, served.server, [sound], 10)
         for settings in ({"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}):
             body = {"input_ids": [*sound, BROKEN, 9], "sampling_params": settings}
             with pytest.raises(RequestError, match=r"400.*not finite"):
                 served.server.post("/generate", body)
-        score = {"query": [5, BROKEN], "items": [[8]], "label_token_ids": [9], "model": "m"}
-        with pytest.raises(RequestError, match=r"400.*not finite"):
-            served.server.post("/v1/score", score)
         assert_parity(served, other.result())
         # The sound prefix is still cached, and the slots that held a NaN are used again.
         assert_parity(served, ask(served.server, [[*sound, 8, 9]]))
@@ -42,6 +51,8 @@ def test_token_whose_embedding_is_nan_fails_only_the_requests_that_hold_it(tmp_p
 
 def test_overlapping_scheduler_gets_a_real_token_first_and_the_mark_later(monkeypatch):
     """No server here overlaps its steps, because that takes a GPU's streams."""
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
     from sglang_cohere.host.scheduler import non_finite
 
     monkeypatch.setattr(non_finite, "get_schedule", lambda: Fields(disable_overlap_schedule=False))
@@ -50,5 +61,8 @@ def test_overlapping_scheduler_gets_a_real_token_first_and_the_mark_later(monkey
     tokens = non_finite.sample_finite(lambda _, o: o.next_token_logits.argmax(-1), owner, output)
     assert tokens.tolist() == [1, 0]
     result = Fields(logits_output=output, next_token_ids=tokens, copy_done=None)
-    non_finite.mark_broken_rows(owner, None, result)
+    requests = [Fields(skip_radix_cache_insert=False) for _ in range(2)]
+    batch = Fields(forward_mode=ForwardMode.EXTEND, is_prefill_only=False, reqs=requests)
+    non_finite.mark_broken_rows(owner, batch, result)
     assert result.next_token_ids.tolist() == [1, 3]
+    assert [request.skip_radix_cache_insert for request in requests] == [False, True]

@@ -4,10 +4,11 @@ Such a request is given a token just outside the vocabulary. SGLang ends it for 
 and pipeline stage, and `http/results.py` tells the client why.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_schedule
+from sglang.srt.runtime_context import get_parallel, get_schedule
 from torch import Tensor
 
 
@@ -33,16 +34,29 @@ def sample_finite(
 
 
 def mark_broken_rows(scheduler: Any, batch: Any, result: Any) -> None:
-    """Marks those rows when the overlapping scheduler reads their step's result.
+    """Marks those rows for the overlapping scheduler, and keeps them out of the prefix cache.
 
-    Why: see `sample_finite`.
+    Why: see `sample_finite`. Also, attention multiplies a later token's NaN by a weight of zero,
+    which spoils the tokens before it, and other requests would share those.
     Remove when: `sample_finite` goes.
     """
-    broken = getattr(getattr(result, "logits_output", None), "broken_rows", None)
-    if broken is None:
+    output = getattr(result, "logits_output", None)
+    mark = scheduler.model_config.vocab_size
+    broken = getattr(output, "broken_rows", None)
+    if broken is not None:
+        if result.copy_done is not None:
+            result.copy_done.synchronize()
+        if broken.any():
+            result.next_token_ids = result.next_token_ids.cpu().masked_fill(broken, mark)
+    if not batch.forward_mode.is_extend() or batch.forward_mode.is_target_verify():
         return
-    if result.copy_done is not None:
-        result.copy_done.synchronize()
-    if broken.any():
-        tokens = result.next_token_ids.cpu()
-        result.next_token_ids = tokens.masked_fill(broken, scheduler.model_config.vocab_size)
+    tokens = getattr(result, "next_token_ids", None)
+    logits = getattr(output, "next_token_logits", None)
+    # Such a batch is not sampled. Only the last stage has logits, and all must cache alike.
+    if batch.is_prefill_only and logits is not None and get_parallel().pp_size == 1:
+        broken = ~logits.amax(-1).isfinite()
+    elif broken is None and isinstance(tokens, Tensor) and get_schedule().disable_overlap_schedule:
+        broken = tokens == mark
+    if broken is not None and len(broken) == len(batch.reqs):
+        for request in itertools.compress(batch.reqs, broken.tolist()):
+            request.skip_radix_cache_insert = True
