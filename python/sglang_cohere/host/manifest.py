@@ -126,6 +126,9 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("around", "model_executor.model_runner_components.weight_updater.WeightUpdater"
              ".update_weights_from_disk(self, model_path, load_format, weight_name_filter)",
              "model.rank_weights:check_before_update"),
+        Hook("around", "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+             ".resume_memory_occupation(self, recv_req)",
+             "scheduler.control:resume_only_released", "<1"),
         _ROOM_FOR_DRAFTS,
     ),
     Need.HTTP: (

@@ -6,7 +6,7 @@ import warnings
 
 def hide_gpu_warnings() -> None:
     """SGLang warns, on import, of GPU kernels that our CPU platform never calls."""
-    for message in ("Only CUDA, HIP and XPU support AWQ", "Triton is not supported on current"):
+    for message in ("Only CUDA.* support (AWQ|GGUF)", "Triton is not supported on current"):
         warnings.filterwarnings("ignore", message)
 
 
