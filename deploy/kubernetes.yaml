@@ -28,7 +28,7 @@ spec:
           resources:
             requests: {cpu: "8", memory: 16Gi}
             limits: {cpu: "8", memory: 16Gi}
-          # The first start downloads the weights, so it gets half an hour.
+          # The first start downloads and packs the weights, so it gets half an hour.
           startupProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 10

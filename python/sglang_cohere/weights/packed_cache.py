@@ -118,7 +118,7 @@ def _save(snapshot: Snapshot, file: Path) -> None:
         raise OSError(errno.ENOSPC, f"{size / 1e9:.1f} GB more would fill the disk")
     try:
         # The record has a digest of the whole file, which is much faster to compute.
-        with serialization.patch("save.compute_crc32", False):
+        with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
             torch.save(snapshot, file)
     except RuntimeError as error:  # This is how PyTorch reports a write that failed.
         raise OSError(f"the write failed: {error}") from error
