@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from harness.peers.ik_llama import read_seconds
 from harness.speed.engines import OURS
 from harness.speed.limits import Limits
 from harness.speed.report import Report, table
@@ -27,24 +28,41 @@ def test_limits_follow_from_the_work_per_token():
         return [LIMITS.speed(SPEC, cell, width) for cell in CELLS[:3]]
 
     assert limits("bf16") == pytest.approx([371 / 1.31, 51 / 2.007, 371 / 2.007], rel=2e-3)
-    assert limits("int4") == pytest.approx([642 / 1.31, 51 / 0.533, 642 / 2.007], rel=2e-3)
+    assert limits("int4") == pytest.approx([642 / 1.31, 51 / 0.5496, 642 / 2.007], rel=2e-3)
     fast = Limits(51e9, 1e15, 1e15)
     assert fast.speed(SPEC, CELLS[2], "bf16") == pytest.approx(16 * limits("bf16")[1])
 
 
+def test_ceiling_is_the_best_of_all_rounds():
+    assert Limits.best([Limits(1, 5, 3), Limits(2, 4, 9), Limits(1, 1, 1)]) == Limits(2, 5, 9)
+
+
 def test_each_kind_of_miss_is_reported():
-    missed = result(
-        "int8", (350, 38, 200), (200, 39, 90), model_bytes=1e9, idle_bytes=2_800_000_000
-    )
+    costs = {"model_bytes": 1e9, "idle_bytes": 2_800_000_000, "idle_start_seconds": 2}
+    missed = result("int4", (350, 38, 220), (200, 39, 90), **costs)
+    missed.engines[OURS].start_seconds = 13
     assert missed.misses(SPEC) == [
-        "int8, prefill 512: 71% of the limit, not 75%",
-        "int8, prefill 512: 1.75 times peer, not 1.96",
-        "int8, decode, 1 stream: 0.97 times peer, not 1.00",
-        "int8, memory: 1.20 times the weights and KV pool",
+        "int4, decode, 1 stream: 41% of the ceiling, not 85%",
+        "int4, decode, 1 stream: 0.97 times peer, not 1.00",
+        "int4, geometric mean: 1.61 times the best peer, not 2.0",
+        "int4, memory: 1.20 times the weights and KV pool",
+        "int4, memory with a tiny model: 2.80 GB, not 1.5",
+        "int4, second start: 11 s more than a tiny model's, not 10",
     ]
     assert result("bf16", (250, 22, 150), (200, 20, 140)).misses(SPEC) == [
-        "bf16, geometric mean: 1.14 times the best peer, not 1.5"
+        "bf16, geometric mean: 1.14 times the best peer, not 1.2"
     ]
+
+
+def test_seconds_are_read_from_ik_llamas_table():
+    table = """
+|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |      T s |    S t/s |
+|-------|--------|------|--------|----------|----------|----------|----------|----------|----------|
+|     4 |     24 |   16 |    448 |    0.512 |   125.00 |    3.840 |   100.00 |    4.352 |   102.94 |
+"""
+    assert read_seconds(table) == (0.512, 3.84)
+    with pytest.raises(RuntimeError, match="printed no result"):
+        read_seconds("n_ctx_req = 9000 is greater than n_kv_max")
 
 
 def test_nearly_matching_a_peer_that_is_near_the_limit_is_enough():

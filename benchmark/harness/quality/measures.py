@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from harness.letters import letter_ids, served_letter_logprobs
+from harness.letters import letter_ids, reference_letter_logprobs, served_letter_logprobs
 from harness.peers.llama import LlamaEngine
 from harness.quality.material import Material
 from sglang_cohere.evals.client import Client
+from sglang_cohere.evals.reference import Reference
 
 # A server returns only its likeliest tokens, so the others are taken together, for all engines.
 TOP_TOKENS = 64
@@ -42,6 +43,14 @@ def llama_predictions(file: Path, material: Material) -> Predictions:
     ]
     logits = [torch.from_numpy(engine.logits_after(*subject)) for subject in material.subjects()]
     return Predictions(top, torch.cat(logits).log_softmax(1)[:, letter_ids(material.tokenizer)])
+
+
+def reference_predictions(reference: Reference, material: Material) -> Predictions:
+    rows = (reference.logprobs(passage[:-1]).topk(TOP_TOKENS) for passage in material.passages)
+    top = [(best.values, best.indices) for best in rows]
+    return Predictions(
+        top, reference_letter_logprobs(reference, material.tokenizer, material.items)
+    )
 
 
 def divergences(truth: Tensor, logprobs: Tensor, ids: Tensor) -> Tensor:

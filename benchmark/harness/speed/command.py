@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.peers.gguf_files import ensure_gguf, ensure_repeated_gguf
-from harness.speed.engines import LLAMA_INT4, PEERS, WIDTHS, Lineup, our_server
+from harness.peers.ik_llama import IkBuild
+from harness.speed.engines import IK_INT4, LLAMA_INT4, PEERS, WIDTHS, Lineup, our_server
 from harness.speed.report import Report, describe_machine, table
-from harness.speed.rounds import Plan, idle_bytes, measure_width
+from harness.speed.rounds import Plan, measure_idle, measure_width
 from sglang_cohere.cpu.threads import claim_cores
 from sglang_cohere.evals.random_model import (
     COMMAND_R7B,
@@ -51,12 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     with tempfile.TemporaryDirectory() as folder:
         tiny = write_random_model(Path(folder) / "tiny", SMALL)
-        idle = idle_bytes(
+        idle = measure_idle(
             lambda: our_server(tiny, "bf16", "--tokenizer-path", str(lineup.checkpoint))
         )
     for width in args.widths:
         report.widths.append(result := measure_width(width, lineup.starters(width), plan))
-        result.idle_bytes = idle
+        result.idle_bytes = idle.peak_bytes
+        result.idle_start_seconds = idle.start_seconds
         print("", table(result, spec), sep="\n", flush=True)
         report.save(args.json)
     report.plot(args.plot)
@@ -88,7 +90,14 @@ def _lineup(args: argparse.Namespace) -> Lineup:
     # SGLang's own MoE class has no kernels for a plain CPU.
     peers = [p for p in args.peers if p != "sglang-stock" or "num_experts" not in _SHAPES[drawn]]
     return Lineup(
-        path, gguf_file, tuple(peers), thin_gguf_file, args.vllm_python, tuple(args.llama_int4)
+        path,
+        gguf_file,
+        tuple(peers),
+        thin_gguf_file,
+        args.vllm_python,
+        tuple(args.llama_int4),
+        args.ik_llama,
+        tuple(args.ik_int4),
     )
 
 
@@ -104,6 +113,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--widths", nargs="+", choices=WIDTHS, default=WIDTHS)
     add("--peers", nargs="*", choices=PEERS, default=PEERS)
     add("--llama-int4", nargs="+", choices=LLAMA_INT4, default=LLAMA_INT4, help="its formats")
+    add("--ik-llama", type=IkBuild.at, metavar="FOLDER", help="that holds ik_llama.cpp's programs")
+    add("--ik-int4", nargs="+", choices=IK_INT4, default=IK_INT4, help="its formats")
     add("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
     add("--long-rounds", type=int, help="of the 8k and MMLU loads (1 for r7b-8, else 0)")
     add("--steps", type=int, choices=range(1, 200), metavar="N", default=24, help="of decode")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from harness.peers.ik_llama import IkBuild, IkEngine
 from harness.peers.prefix_caching import CachingEngine
 from harness.peers.process import run_remotely
 from sglang_cohere.evals.loads import KV_TOKENS, Engine, Prompts
@@ -16,8 +17,9 @@ from sglang_cohere.evals.server import Server, serve, serve_stock
 
 OURS = "sglang-cohere"
 WIDTHS = ("bf16", "int8", "int4")
-PEERS = ("llama.cpp", "sglang-stock", "transformers", "vllm")
+PEERS = ("ik_llama.cpp", "llama.cpp", "sglang-stock", "transformers", "vllm")
 LLAMA_INT4 = ("Q4_0", "Q4_K_M")
+IK_INT4 = ("IQ4_KS", "Q4_0")
 Starter = Callable[[], contextlib.AbstractContextManager[Engine]]
 
 
@@ -53,6 +55,11 @@ def _stock_class(path: Path) -> Iterator[Engine]:
         yield ServerEngine(server, "SGLang's model file on our platform and attention kernels")
 
 
+@contextlib.contextmanager
+def _with_no_server(engine: Engine) -> Iterator[Engine]:
+    yield engine
+
+
 @dataclass(frozen=True)
 class Lineup:
     checkpoint: Path
@@ -61,9 +68,15 @@ class Lineup:
     thin_gguf_file: Callable[[], Path]
     vllm_python: str | None
     llama_int4: tuple[str, ...] = LLAMA_INT4
+    ik_llama: IkBuild | None = None
+    ik_int4: tuple[str, ...] = IK_INT4
 
     def absent_peers(self) -> list[str]:
-        present = {"llama.cpp": importlib.util.find_spec("llama_cpp"), "vllm": self.vllm_python}
+        present: dict[str, object] = {
+            "llama.cpp": importlib.util.find_spec("llama_cpp"),
+            "vllm": self.vllm_python,
+        }
+        present["ik_llama.cpp"] = self.ik_llama
         return [peer for peer in self.peers if not present.get(peer, True)]
 
     def starters(self, width: str) -> Mapping[str, Starter]:
@@ -72,6 +85,8 @@ class Lineup:
         common = (torch.get_num_threads(), KV_TOKENS)
         peers = [peer for peer in self.peers if peer not in self.absent_peers()]
         starters: dict[str, Starter] = {OURS: functools.partial(our_server, path, width)}
+        if "ik_llama.cpp" in peers:
+            starters |= self._ik_starters(width, *common)
         for kind in _llama_kinds(width, self.llama_int4) if "llama.cpp" in peers else ():
             arguments = (str(self.gguf_file(kind)), *common, str(self.thin_gguf_file()))
             starters[f"llama.cpp {kind}"] = functools.partial(
@@ -87,6 +102,19 @@ class Lineup:
             ),
         }
         return starters | {name: plain[name] for name in peers if name in plain and width == "bf16"}
+
+    def _ik_starters(self, width: str, threads: int, kv_tokens: int) -> dict[str, Starter]:
+        assert self.ik_llama
+        starters: dict[str, Starter] = {}
+        for kind in _llama_kinds(width, self.ik_int4):
+            file = self.gguf_file(kind if width == "bf16" else "F16")
+            if width != "bf16":
+                file = self.ik_llama.ensure_quantised(file, kind)
+            for repack in (False, True):
+                engine = IkEngine(self.ik_llama, file, threads, kv_tokens, repack)
+                name = f"ik_llama.cpp {kind}{' -rtr' * repack}"
+                starters[name] = functools.partial(_with_no_server, engine)
+        return starters
 
 
 def _llama_kinds(width: str, int4: tuple[str, ...]) -> tuple[str, ...]:

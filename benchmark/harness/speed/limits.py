@@ -1,4 +1,4 @@
-"""The machine's read bandwidth and matrix rate, and the speeds that they allow."""
+"""The machine's read bandwidth and its multipliers' peak, and the ceilings that they set."""
 
 import ctypes
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import os
-import statistics
+import platform
 import subprocess
 import tempfile
 import time
@@ -17,14 +17,16 @@ from pathlib import Path
 import torch
 
 from sglang_cohere.cpu.library import runnable_instruction_sets
-from sglang_cohere.cpu.matrices.storage import LAYOUTS
+from sglang_cohere.cpu.matrices.storage import HEAD_LAYOUTS, LAYOUTS
 from sglang_cohere.cpu.memory import huge_zeros
 from sglang_cohere.evals.loads import STREAMS
 from sglang_cohere.spec import ModelSpec
-from sglang_cohere.weights.names import checkpoint_shapes, expert_of, layer_of
+from sglang_cohere.weights.names import EMBEDDING, HEAD, checkpoint_shapes, expert_of, layer_of
 
 # Far larger than any cache.
 _PROBE_BYTES = 2**30
+# Some milliseconds, so that one of the tries has the cores to itself.
+_PEAK_REPEATS = 2_000_000
 _MATRIX_SHAPES = ((512, 4096, 4096), (2048, 2048, 2048))
 
 
@@ -35,8 +37,8 @@ class Limits:
     integer_operations: float
 
     @classmethod
-    def median(cls, measured: Sequence["Limits"]) -> "Limits":
-        return cls(*map(statistics.median, zip(*map(dataclasses.astuple, measured), strict=True)))
+    def best(cls, measured: Sequence["Limits"]) -> "Limits":
+        return cls(*map(max, zip(*map(dataclasses.astuple, measured), strict=True)))
 
     def operations(self, width: str) -> float:
         return self.flops if width == "bf16" else self.integer_operations
@@ -48,35 +50,50 @@ class Limits:
             # A prompt's tokens can skip the last layer.
             return rate / (2 * _weights_used(spec, 1, range(len(spec.layers) - 1)))
         streams = STREAMS[cell]
-        reads = self.bytes_per_second / (_weights_used(spec, streams) * _bits(width) / 8)
+        bits = _weights_used(spec, streams, weigh=functools.partial(_bits, spec, width))
+        reads = self.bytes_per_second / (bits / 8)
         return min(streams * reads, rate / (2 * _weights_used(spec, 1)))
 
 
 def weight_bytes(spec: ModelSpec, width: str) -> float:
-    return sum(map(math.prod, checkpoint_shapes(spec).values())) * _bits(width) / 8
+    shapes = checkpoint_shapes(spec).items()
+    return sum(math.prod(shape) * _bits(spec, width, name) for name, shape in shapes) / 8
 
 
-def _bits(width: str) -> float:
-    return LAYOUTS[width].bits_per_weight if width in LAYOUTS else 16
+def _bits(spec: ModelSpec, width: str, name: str) -> float:
+    layouts = HEAD_LAYOUTS if name == (EMBEDDING if spec.tied_head else HEAD) else LAYOUTS
+    return layouts[width].bits_per_weight if width in layouts else 16
 
 
-def _weights_used(spec: ModelSpec, tokens: int, layers: range | None = None) -> float:
+def _weights_used(
+    spec: ModelSpec,
+    tokens: int,
+    layers: range | None = None,
+    weigh: Callable[[str], float] = lambda _: 1,
+) -> float:
     """The weights that any of the tokens uses, if each picks its experts at random."""
     chance = 1 - (1 - spec.experts.active / spec.experts.count) ** tokens if spec.experts else 1
     return sum(
-        math.prod(shape) * (1 if expert_of(name) is None else chance)
+        math.prod(shape) * weigh(name) * (1 if expert_of(name) is None else chance)
         for name, shape in checkpoint_shapes(spec).items()
         if layers is None or layer_of(name) in layers
     )
 
 
 def measure_limits() -> Limits:
-    """Each is the best of several ways to do the work, so that no share is flattered."""
-    # Emulated bfloat16 is far slower than float32.
-    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    flops = max(map(_matrix_rate, [torch.float32] + [torch.bfloat16] * has_bf16))
-    has_vnni = any("vnni" in name for name in runnable_instruction_sets())
-    return Limits(_read_bandwidth(), flops, _matrix_rate(torch.int8) if has_vnni else flops * 4 / 3)
+    flops = max(map(_peak_rate, ("multiply_floats", "multiply_bfloats")))
+    integer_operations = _peak_rate("multiply_bytes")
+    if torch.cpu._is_amx_tile_supported():  # Only PyTorch's products reach those multipliers.
+        flops = max(flops, _matrix_rate(torch.bfloat16))
+        integer_operations = max(integer_operations, _matrix_rate(torch.int8))
+    return Limits(_read_bandwidth(), flops, integer_operations)
+
+
+def _peak_rate(loop: str) -> float:
+    run = getattr(_probe(), loop)
+    run.restype = ctypes.c_double
+    work = functools.partial(run, _PEAK_REPEATS, torch.get_num_threads())
+    return work() / _least_seconds(work, tries=20)
 
 
 def _read_bandwidth() -> float:
@@ -88,7 +105,7 @@ def _read_bandwidth() -> float:
         for streams, ahead in itertools.product((1, 2, 4, 8), (0, 32))
     ]
     ways.append(memory.sum)
-    return _PROBE_BYTES / min(map(_median_seconds, ways))
+    return _PROBE_BYTES / min(map(_least_seconds, ways))
 
 
 def _matrix_rate(dtype: torch.dtype) -> float:
@@ -99,18 +116,18 @@ def _matrix_rate(dtype: torch.dtype) -> float:
         weight = torch.randn(n, k).to(dtype)
         for right in (weight.T, weight.T.contiguous()):
             product = functools.partial(multiply, x, right, out=torch.zeros(m, n, dtype=result))
-            rates.append(2 * m * k * n / _median_seconds(product))
+            rates.append(2 * m * k * n / _least_seconds(product))
     return max(rates)
 
 
-def _median_seconds(work: Callable[[], object], tries: int = 3, patience: float = 2) -> float:
+def _least_seconds(work: Callable[[], object], tries: int = 3, patience: float = 2) -> float:
     times: list[float] = []
     # A slow way cannot be the best, so it is not worth repeating.
     while len(times) < tries and sum(times) < patience:
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    return min(times)
 
 
 @functools.cache
@@ -122,8 +139,11 @@ def _probe_memory() -> torch.Tensor:
 @functools.cache
 def _probe() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(__file__).with_name("read_probe.cpp")
+        sources = [Path(__file__).with_name(f"{name}_probe.cpp") for name in ("read", "multiply")]
         library = f"{folder}/probe.so"
-        flags = ["-O2", "-fopenmp", "-fPIC", "-shared"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        headers = Path(__file__).parents[3] / "python" / "sglang_cohere" / "cpu" / "csrc"
+        flags = ["-std=c++17", "-O2", "-fopenmp", "-fPIC", "-shared", f"-I{headers}"]
+        flags.append("-march=native" if platform.machine() == "x86_64" else "-mcpu=native")
+        flags.append(f'-DSC_ISA_HEADER="isa/{runnable_instruction_sets()[0]}.h"')
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", library], check=True)
         return ctypes.CDLL(library)

@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 
 from harness.speed.engines import OURS
-from harness.speed.results import WidthResult
+from harness.speed.results import HEADLINE_CELLS, WidthResult
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.evals.loads import MANY_STREAMS, ONE_STREAM, PREFILL
 from sglang_cohere.evals.results import write_result
 from sglang_cohere.spec import ModelSpec
 
@@ -45,15 +44,19 @@ class Report:
         rows = [(w.width, name, e) for w in self.widths for name, e in w.engines.items()]
         labels = [f"{OURS} {width}" if name == OURS else name for width, name, _ in rows]
         colours = ["#d9541e" if name == OURS else "#8a949e" for _, name, _ in rows]
-        figure = Figure(figsize=(10, 1.2 + 0.32 * len(rows)), layout="constrained")
-        cells = (PREFILL, ONE_STREAM, MANY_STREAMS)
-        for axes, cell in zip(figure.subplots(1, len(cells), sharey=True), cells, strict=True):
-            bars = axes.barh(labels, [engine.median(cell) for *_, engine in rows], color=colours)
+        figure = Figure(figsize=(12, 1.2 + 0.32 * len(rows)), layout="constrained")
+        engines = [engine for *_, engine in rows]
+        panels = {f"{cell}, tokens/s": [e.median(cell) for e in engines] for cell in HEADLINE_CELLS}
+        panels["memory, GB (less is better)"] = [e.peak_bytes / 1e9 for e in engines]
+        panels["start, s (less is better)"] = [e.start_seconds for e in engines]
+        for axes, title in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
+            bars = axes.barh(labels, panels[title], color=colours)
             axes.bar_label(bars, fmt="%.3g", padding=3)
-            axes.set(title=cell, xticks=[], xmargin=0.2, ylim=(len(rows) - 0.5, -0.5))
+            axes.set_title(title, fontsize="medium")
+            axes.set(xticks=[], xmargin=0.2, ylim=(len(rows) - 0.5, -0.5))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         machine = "{cpu}, {threads} threads, {instruction set}".format_map(self.machine)
-        figure.suptitle(f"Tokens a second: {self.shape} with random weights on {machine}")
+        figure.suptitle(f"{self.shape} with random weights on {machine}")
         with rc_context({"svg.fonttype": "none"}):
             figure.savefig(file)
 
@@ -70,12 +73,12 @@ def table(result: WidthResult, spec: ModelSpec) -> str:
         )
     rate = limit.operations(result.width)
     rows += [
-        [f"limit ({limit.bytes_per_second / 1e9:.1f} GB/s, {rate / 1e9:.0f} GOP/s)"]
+        [f"ceiling ({limit.bytes_per_second / 1e9:.1f} GB/s, {rate / 1e9:.0f} GOP/s)"]
         + [_figure(limit.speed(spec, cell, result.width)) for cell in cells],
-        ["our share of the limit", *(f"{result.share(spec, cell):.0%}" for cell in cells)],
+        ["our share of the ceiling", *(f"{result.share(spec, cell):.0%}" for cell in cells)],
     ]
     if ratios:
-        name = f"ours over the best peer (mean {statistics.geometric_mean(ratios.values()):.2f}x)"
+        name = f"ours over the best peer (mean {result.mean_ratio():.2f}x)"
         rows.append([name, *(f"{ratios[cell]:.2f}x" if cell in ratios else "" for cell in cells)])
     lines = [f"| {' | '.join(row + [''] * (len(rows[0]) - len(row)))} |" for row in rows]
     lines += ["", *(f"- {name}: {engine.settings}" for name, engine in result.engines.items())]
@@ -83,6 +86,11 @@ def table(result: WidthResult, spec: ModelSpec) -> str:
         lines.append(
             f"- Beyond SGLang's own {result.idle_bytes / 1e9:.2f} GB, our peak is "
             f"{result.memory_ratio():.2f} times the weights and KV pool."
+        )
+    if result.first_start_seconds:
+        lines.append(
+            f"- Our first start, which packs the weights, took {result.first_start_seconds:.0f} s. "
+            f"A tiny model takes {result.idle_start_seconds:.0f} s."
         )
     return "\n".join(lines)
 

@@ -1,35 +1,27 @@
 """What a run measured at one width, and how that stands against the targets."""
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from harness.speed.engines import OURS
 from harness.speed.limits import Limits
-from sglang_cohere.evals.loads import (
-    CELLS,
-    LONG_PREFILL,
-    MANY_STREAMS,
-    MMLU,
-    ONE_STREAM,
-    PREFILL,
-)
+from sglang_cohere.evals.loads import CELLS, MANY_STREAMS, ONE_STREAM, PREFILL
 from sglang_cohere.spec import ModelSpec
 
-SHARE_TARGETS = {
-    "bf16": {PREFILL: 0.85, ONE_STREAM: 0.85, MANY_STREAMS: 0.70},
-    "int8": {PREFILL: 0.75, ONE_STREAM: 0.75, MANY_STREAMS: 0.60},
-    "int4": {PREFILL: 0.70, ONE_STREAM: 0.65, MANY_STREAMS: 0.55},
-}
-# A peer above this share of the limit leaves little to gain, so nearly matching it is enough.
+HEADLINE_CELLS = (PREFILL, ONE_STREAM, MANY_STREAMS)
+INT4_SHARES = {PREFILL: 0.70, ONE_STREAM: 0.85, MANY_STREAMS: 0.65}
+# Ours over the best peer, in the geometric mean of the headline cells.
+MEAN_RATIOS = {"bf16": 1.2, "int8": 1.4, "int4": 2.0}
+# A peer above this share of the ceiling leaves little to gain, so nearly matching it is enough.
 HIGH_SHARE = 0.8
 NEARLY = 0.97
-MEAN_RATIO = 1.5
-# With integer weights, these cells should reach this ratio or the high share.
-INTEGER_RATIO = 2
-INTEGER_CELLS = (PREFILL, LONG_PREFILL, MANY_STREAMS, MMLU)
+# The share of the ceiling that one stream of an MoE model should reach, at any width.
+EXPERTS_SHARE = 0.75
 MEMORY_RATIO = 1.1
-# The share of the limit that one stream of an MoE model should reach, at any width.
-EXPERTS_SHARE = 0.65
+IDLE_GIGABYTES = 1.5
+# What a second start may take beyond that of a tiny model.
+EXTRA_START_SECONDS = 10
 
 
 @dataclass
@@ -54,6 +46,9 @@ class WidthResult:
     """The bytes of our weights and our KV pool."""
     idle_bytes: int = 0
     """SGLang's own processes, with a tiny model and the same tokenizer."""
+    idle_start_seconds: float = 0
+    first_start_seconds: float = 0
+    """Our start that packs the weights. That in `engines` maps them."""
 
     @property
     def cells(self) -> list[str]:
@@ -61,7 +56,7 @@ class WidthResult:
 
     @property
     def limit(self) -> Limits:
-        return Limits.median(self.limits)
+        return Limits.best(self.limits)
 
     def share(self, spec: ModelSpec, cell: str, engine: str = OURS) -> float:
         return self.engines[engine].median(cell) / self.limit.speed(spec, cell, self.width)
@@ -78,38 +73,36 @@ class WidthResult:
             if (peer := self.best_peer(cell))
         }
 
+    def mean_ratio(self) -> float | None:
+        ratios = [ratio for cell, ratio in self.ratios().items() if cell in HEADLINE_CELLS]
+        return statistics.geometric_mean(ratios) if ratios else None
+
     def memory_ratio(self) -> float:
         return (self.engines[OURS].peak_bytes - self.idle_bytes) / self.model_bytes
 
     def misses(self, spec: ModelSpec) -> list[str]:
-        if spec.experts:
-            return [f"{self.width}, {miss}" for miss in self._misses_with_experts(spec)]
-        missed = []
-        ratios = self.ratios()
-        for cell, target in SHARE_TARGETS[self.width].items():
-            if (share := self.share(spec, cell)) < target:
-                missed.append(f"{cell}: {share:.0%} of the limit, not {target:.0%}")
-        for cell, ratio in ratios.items():
-            peer = str(self.best_peer(cell))
-            minimum = NEARLY if self.share(spec, cell, peer) > HIGH_SHARE else 1
-            if self.width != "bf16" and cell in INTEGER_CELLS:
-                minimum = max(
-                    minimum, min(INTEGER_RATIO, HIGH_SHARE / self.share(spec, cell, peer))
-                )
-            if ratio < minimum:
-                missed.append(f"{cell}: {ratio:.2f} times {peer}, not {minimum:.2f}")
-        if ratios and (mean := statistics.geometric_mean(ratios.values())) < MEAN_RATIO:
-            missed.append(f"geometric mean: {mean:.2f} times the best peer, not {MEAN_RATIO}")
-        if self.idle_bytes and self.memory_ratio() > MEMORY_RATIO:
-            missed.append(f"memory: {self.memory_ratio():.2f} times the weights and KV pool")
+        missed = [*self._speed_misses(spec), *(self._cost_misses() if self.idle_bytes else ())]
         return [f"{self.width}, {miss}" for miss in missed]
 
-    def _misses_with_experts(self, spec: ModelSpec) -> list[str]:
-        missed = [
-            f"{cell}: {ratio:.2f} times {self.best_peer(cell)}, not 1"
-            for cell, ratio in self.ratios().items()
-            if ratio < 1
-        ]
-        if (share := self.share(spec, ONE_STREAM)) < EXPERTS_SHARE:
-            missed.append(f"{ONE_STREAM}: {share:.0%} of the limit, not {EXPERTS_SHARE:.0%}")
-        return missed
+    def _speed_misses(self, spec: ModelSpec) -> Iterator[str]:
+        shares = INT4_SHARES if self.width == "int4" else {}
+        for cell, target in ({ONE_STREAM: EXPERTS_SHARE} if spec.experts else shares).items():
+            if (share := self.share(spec, cell)) < target:
+                yield f"{cell}: {share:.0%} of the ceiling, not {target:.0%}"
+        for cell, ratio in self.ratios().items():
+            peer = str(self.best_peer(cell))
+            minimum = NEARLY if self.share(spec, cell, peer) > HIGH_SHARE else 1
+            if ratio < minimum:
+                yield f"{cell}: {ratio:.2f} times {peer}, not {minimum:.2f}"
+        target = MEAN_RATIOS[self.width]
+        if not spec.experts and (mean := self.mean_ratio()) and mean < target:
+            yield f"geometric mean: {mean:.2f} times the best peer, not {target}"
+
+    def _cost_misses(self) -> Iterator[str]:
+        if self.memory_ratio() > MEMORY_RATIO:
+            yield f"memory: {self.memory_ratio():.2f} times the weights and KV pool"
+        if (idle := self.idle_bytes / 1e9) > IDLE_GIGABYTES:
+            yield f"memory with a tiny model: {idle:.2f} GB, not {IDLE_GIGABYTES}"
+        extra = self.engines[OURS].start_seconds - self.idle_start_seconds
+        if self.idle_start_seconds and extra > EXTRA_START_SECONDS:
+            yield f"second start: {extra:.0f} s more than a tiny model's, not {EXTRA_START_SECONDS}"
