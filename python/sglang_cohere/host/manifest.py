@@ -60,6 +60,7 @@ _MESSAGES = "entrypoints.anthropic.serving.AnthropicServing"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses"
 _TEXT_CONFIG = "hf_transformers.common.get_hf_text_config(config)"
+_TOKENIZER_FIXES = "hf_transformers.tokenizer._apply_post_load_fixes()"
 _TOKENIZER = "hf_transformers.tokenizer._fix_v5_tokenizer_components"
 
 # fmt: off
@@ -100,6 +101,9 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "http.tokenizer:restore_text_splitting", "<1"),
         Hook("after", f"{_TOKENIZER}(tokenizer, model_name_or_path, revision)",
              "http.tokenizer:restore_text_splitting", ">=1"),
+        Hook("after", f"utils.{_TOKENIZER_FIXES}",
+             "http.tokenizer:release_parsed_vocabulary", "<1"),
+        Hook("after", _TOKENIZER_FIXES, "http.tokenizer:release_parsed_vocabulary", ">=1"),
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
              "http.request_checks:limit_inputs"),
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",

@@ -79,6 +79,20 @@ def _tokenize(path, text, plugin):
     return get_tokenizer(path).encode(text)
 
 
+def freed_bytes_after_tokenizer(path, plugin):
+    """What the allocator still holds of the memory that loading has freed."""
+    _load_plugins(plugin)
+    import psutil
+    from sglang.srt.managers.detokenizer_manager import get_tokenizer
+
+    from sglang_cohere.cpu.memory import release_freed_memory
+
+    _held = get_tokenizer(path)
+    before = psutil.Process().memory_info().rss
+    release_freed_memory()
+    return before - psutil.Process().memory_info().rss
+
+
 def sglangs_fraction(path, gibibytes, flags):
     """What SGLang itself resolves for a GPU of this size."""
     from sglang.srt.arg_groups import memory_hook

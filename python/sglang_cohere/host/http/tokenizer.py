@@ -23,6 +23,17 @@ def restore_text_splitting(_: None, tokenizer: Any, path: str, revision: str | N
     tokenizer.backend_tokenizer.pre_tokenizer = saved.pre_tokenizer
 
 
+def release_parsed_vocabulary(*_: Any, **__: Any) -> None:
+    """Gives back the memory that loading a tokenizer has freed.
+
+    Why: Cohere's vocabulary is parsed several times, which leaves 0.3 GB in each process.
+    Remove when: SGLang trims its heap after the start.
+    """
+    from sglang_cohere.cpu.memory import release_freed_memory
+
+    release_freed_memory()
+
+
 def drop_second_bos(manager: Any, request: Any, token_ids: list[int] | None, **_: Any) -> None:
     """Keeps one BOS where the text of a raw prompt brings its own.
 
