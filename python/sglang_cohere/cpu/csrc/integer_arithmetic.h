@@ -133,7 +133,8 @@ class IntegerArithmetic {
     for (int i = 0; i < Tokens * Vectors; ++i)
       done[i / Vectors][i % Vectors] = dots[i / Vectors][i % Vectors];
     // Through memory, or GCC keeps a second copy of each sum and spills inside the loop.
-    if constexpr (kCrowded) asm volatile("" : "+m"(done));
+    // AVX-512 has the registers to do without.
+    if constexpr (kCrowded && kLanes < 16) asm volatile("" : "+m"(done));
   }
 
   template <bool HasOffsets, int Tokens, int Vectors, int AllVectors>
