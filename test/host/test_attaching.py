@@ -1,5 +1,6 @@
 """Whatever keeps a hook from attaching stops a Cohere model, and no other."""
 
+import functools
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ HOOKS = hooks_for(Need.EVERY_LAUNCH, Need.CPU)
 TARGETS = sorted({hook.path for hook in HOOKS if hook.kind != "step"})
 CHOOSE_MODEL = "sglang.srt.model_loader.utils.get_model_architecture"
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "layer_switch": 2}
+attach_beside = functools.partial(in_fresh_process, sabotage.attach_beside_another_plugin)
 
 
 def test_cpu_platform_brings_its_device_and_backend(tmp_path):
@@ -61,16 +63,16 @@ def test_sglang_without_steps_stops_every_model_if_the_plugin_cannot_load():
 
 def test_late_hook_on_a_target_that_another_plugin_has_patched_stops_the_start():
     with pytest.raises(RuntimeError, match=r"prepare_for_extend \(.*another plugin"):
-        in_fresh_process(sabotage.attach_beside_another_plugin, Need.MODEL, "after")
+        attach_beside(Need.MODEL, "after", "prepare_for_extend")
 
 
 def test_another_plugin_may_wrap_a_target_that_we_hook_at_launch():
-    assert in_fresh_process(sabotage.attach_beside_another_plugin, Need.EVERY_LAUNCH, "around")
+    assert attach_beside(Need.EVERY_LAUNCH, "around", "get_model_architecture")
 
 
 def test_another_plugins_replacement_of_our_replacement_stops_the_start():
     with pytest.raises(RuntimeError, match=r"init_threads_binding \(.*another plugin"):
-        in_fresh_process(sabotage.attach_beside_another_plugin, Need.CPU, "replace")
+        attach_beside(Need.CPU, "replace", "init_threads_binding")
 
 
 def test_entry_point_imports_nothing_heavy():

@@ -61,12 +61,12 @@ def register_without_steps():
     plugin.register()
 
 
-def attach_beside_another_plugin(need, kind):
-    """The other plugin hooks the first function that this need has a hook on."""
+def attach_beside_another_plugin(need, kind, name):
+    """The other plugin hooks the function of this name, on which this need has a hook too."""
     from sglang.srt.plugins import load_plugins
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    target = next(hook.path for hook in hooks_for(need) if hook.kind != "step")
+    target = next(hook.path for hook in hooks_for(need) if hook.path.endswith(f".{name}"))
     HookRegistry.register(target, lambda *_, **__: None, HookType(kind))
     load_plugins()
     attach_now(need)
