@@ -132,7 +132,8 @@ def test_aiter_keeps_every_token_so_amds_default_fits_far_fewer(plan):
     )
     assert plan(COMMAND_R7B, *flags)["requests_with_aiter"] == default["requests"]
     assert triton["requests"] == 119
-    assert default["requests"] == (100 if sglang_is_before_1_0() else 34)
+    # Of 138 GiB, a request takes 1.39 with a sliding pool and 4 without.
+    assert default["requests"] == (99 if sglang_is_before_1_0() else 34)
     assert "--attention-backend aiter" in " ".join(default["flags"])
 
 
