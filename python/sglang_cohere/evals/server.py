@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import os
+import random
 import secrets
 import socket
 import subprocess
@@ -20,6 +21,8 @@ from sglang_cohere.plugin import needs_our_platform
 OUR_BANNER = "sglang-cohere serves"
 _READY = "The server is fired up and ready to roll"
 _LOG_LINES_SHOWN = 30
+# A server listens long after its port is chosen. Linux hands out ports above these meanwhile.
+_PORTS = range(20_000, 30_000)
 
 
 class StartError(RuntimeError):
@@ -122,6 +125,8 @@ def _is_open(port: int) -> bool:
 
 
 def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("No port on 127.0.0.1 could be opened.")
