@@ -82,6 +82,9 @@ def test_entry_point_imports_nothing_heavy():
 
 
 def test_platform_stays_out_beside_an_accelerator_or_the_stock_cpu_engine(monkeypatch):
+    # SGLang chooses once a process, and later tests must not get the pretended machine.
+    from sglang.srt.platforms import current_platform  # noqa: F401
+
     monkeypatch.setattr("torch.accelerator.is_available", lambda: True)
     assert plugin.choose_platform() is None
     monkeypatch.setattr("torch.accelerator.is_available", lambda: False)
