@@ -1,4 +1,3 @@
-import gzip
 import json
 
 import pytest
@@ -16,6 +15,7 @@ from sglang_cohere.evals.mmlu.scores import (
     scores_by_category,
 )
 from sglang_cohere.evals.mmlu.subjects import CATEGORY_OF, TEST_QUESTIONS
+from support.chat import coheres_tokenizer_json
 
 R7B = "CohereLabs/c4ai-command-r7b-12-2024"
 
@@ -47,8 +47,7 @@ def test_option_that_reads_none_stays(real_items):
 
 
 def test_scored_token_is_the_one_that_the_examples_show(real_items, reference_data):
-    packed = (reference_data / "tokenizer" / "tokenizer.json.gz").read_bytes()
-    tokenizer = Tokenizer.from_buffer(gzip.decompress(packed))
+    tokenizer = Tokenizer.from_buffer(coheres_tokenizer_json(reference_data))
     asked, answered = (tokenizer.encode(real_items[0].prompt + end).ids for end in ("", " B"))
     assert answered == [*asked, 1761]
     assert prediction_of({"text": tokenizer.decode([1761])}) == "B"

@@ -1,5 +1,4 @@
 import dataclasses
-import gzip
 import json
 
 import gguf
@@ -18,6 +17,7 @@ from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
 from sglang_cohere.weights.gguf.files import is_cohere_gguf, parts_of
 from sglang_cohere.weights.gguf.folder import ensure_folder, read_tensors
+from support.chat import coheres_tokenizer_json
 from support.checkpoints.exported import read_checkpoint
 from support.checkpoints.gguf_models import (
     quantise_with_llama_cpp,
@@ -99,7 +99,7 @@ def test_config_comes_from_the_file(tmp_path, config, kind):
 
 
 def test_real_tokenizer_and_named_templates_come_from_the_file(reference_data, tmp_path):
-    saved = gzip.decompress((reference_data / "tokenizer" / "tokenizer.json.gz").read_bytes())
+    saved = coheres_tokenizer_json(reference_data)
     original = Tokenizer.from_str(saved.decode())
     source = write_model(tmp_path / "source", BLOCKY)
     special = {"bos_token": "<BOS_TOKEN>", "eos_token": "<EOS_TOKEN>"}

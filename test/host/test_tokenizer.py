@@ -1,4 +1,3 @@
-import gzip
 import json
 
 import pytest
@@ -6,6 +5,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.host.http.tokenizer import restore_text_splitting
+from support.chat import coheres_tokenizer_json
 from support.host.resolving import freed_bytes_after_tokenizer, in_fresh_process, tokenize
 from support.models import write_config
 
@@ -35,16 +35,14 @@ def test_digits_are_grouped_as_tokenizer_json_says(tmp_path, text):
 
 
 def test_coheres_tokenizer_keeps_its_ids_and_one_bos(tmp_path, reference_data):
-    packed = (reference_data / "tokenizer" / "tokenizer.json.gz").read_bytes()
-    tokenizer = Tokenizer.from_buffer(gzip.decompress(packed))
+    tokenizer = Tokenizer.from_buffer(coheres_tokenizer_json(reference_data))
     text = "In 1987, café.\nAnswer:"
     expected = [5, *tokenizer.encode(text, add_special_tokens=False).ids]
     assert tokenize(save(tmp_path, tokenizer), text, plugin=True) == expected
 
 
 def test_loading_coheres_tokenizer_leaves_no_freed_memory_behind(tmp_path, reference_data):
-    packed = (reference_data / "tokenizer" / "tokenizer.json.gz").read_bytes()
-    path = str(save(tmp_path, Tokenizer.from_buffer(gzip.decompress(packed))))
+    path = str(save(tmp_path, Tokenizer.from_buffer(coheres_tokenizer_json(reference_data))))
     assert in_fresh_process(freed_bytes_after_tokenizer, path, plugin=True) < 30e6
     assert in_fresh_process(freed_bytes_after_tokenizer, path, plugin=False) > 100e6
 

@@ -71,11 +71,13 @@ def named_command_3(data):
     }
 
 
+def coheres_tokenizer_json(data):
+    return gzip.decompress((data / "tokenizer" / "tokenizer.json.gz").read_bytes())
+
+
 def write_tokenizer(folder, data, templates):
     folder.mkdir(exist_ok=True)
-    (folder / "tokenizer.json").write_bytes(
-        gzip.decompress((data / "tokenizer" / "tokenizer.json.gz").read_bytes())
-    )
+    (folder / "tokenizer.json").write_bytes(coheres_tokenizer_json(data))
     config = {
         "tokenizer_class": "CohereTokenizerFast",
         "add_bos_token": True,
