@@ -32,6 +32,11 @@ inline Words add_byte_pairs(Words a, Words b, Words sums) {
   return bits_as<Words>(bits_as<HalfWords>(sums) + bits_as<HalfWords>(pairs));
 }
 
+inline void add_byte_pairs(Words a, const Words (&b)[2], Words& first, Words& second) {
+  first = add_byte_pairs(a, b[0], first);
+  second = add_byte_pairs(a, b[1], second);
+}
+
 inline Words add_scaled_pairs(Words a, Words b, Words factors, Words sums) {
   return add_short_pairs(add_byte_pairs(a, b, Words{}), factors, sums);
 }

@@ -91,7 +91,7 @@ def test_any_share_of_any_layout_keeps_its_values(
 
 
 @pytest.mark.parametrize("coding", SYMMETRIC[:-1], ids=lambda coding: f"{coding.bits}-bit")
-@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("tokens", [1, 7, 15])
 def test_largest_sums_do_not_overflow(library, coding, tokens):
     codes = torch.tensor([0, 1, 7 % 2**coding.bits, 2**coding.bits - 1], dtype=torch.uint8)
     source = described(coding, codes[:, None].repeat(1, 256), (Factor(torch.ones(4, 2), 128),))

@@ -6,7 +6,11 @@
 #include "tile.h"
 
 template <class Format>
+class IntegerStretch;
+
+template <class Format>
 class IntegerArithmetic {
+  friend class IntegerStretch<Format>;
   using Operand = typename Format::Operand;
 
   // A run of one token's inputs. These follow the operands in a staged row.
@@ -71,7 +75,7 @@ class IntegerArithmetic {
           if (has_offsets) {
             add_run<true>(dots, runs, scales[group] + v, offsets[group] + v, lift, sums, v);
           } else {
-            add_run<false>(dots, runs, scales[group] + v, nullptr, 0, sums, v);
+            add_run<false>(dots, runs, scales[group] + v, offsets[group] + v, 0, sums, v);
           }
           asm volatile("" : "+m"(sums));
         }
@@ -144,16 +148,21 @@ class IntegerArithmetic {
 #pragma GCC unroll 16
     for (int t = 0; t < Tokens; ++t) {
       const Run run = run_of(runs, t);
-      const Floats step = splat(run.scale), total = splat(run.sum), lifted = total * lift;
 #pragma GCC unroll 16
-      for (int v = 0; v < Vectors; ++v) {
-        const Floats dot = __builtin_convertvector(Format::total(dots[t][v]), Floats);
-        Floats sum = sums[t][first + v];
-        if (HasOffsets) sum = multiply_add(offsets[v], total, sum);
+      for (int v = 0; v < Vectors; ++v)
         sums[t][first + v] =
-            multiply_add(HasOffsets ? multiply_add(dot, step, lifted) : dot * step, scales[v], sum);
-      }
+            add_dot<HasOffsets>(sums[t][first + v], dots[t][v], run, scales[v], offsets[v], lift);
     }
+  }
+
+  template <bool HasOffsets>
+  static SC_INLINE Floats add_dot(Floats sum, Words dots, const Run& run, Floats scale,
+                                  const Floats& offset, float lift) {
+    const Floats dot = __builtin_convertvector(Format::total(dots), Floats);
+    const Floats step = splat(run.scale), total = splat(run.sum);
+    if (!HasOffsets) return multiply_add(dot * step, scale, sum);
+    return multiply_add(multiply_add(dot, step, total * lift), scale,
+                        multiply_add(offset, total, sum));
   }
 
   static SC_INLINE Run round_run(const float* values, int64_t length, Operand* operands) {

@@ -135,6 +135,9 @@ struct NarrowFormat : NarrowCodes<Bits> {
   static SC_INLINE Words accumulate(Words x, Words weights, Words sums) {
     return add_byte_pairs(weights, x, sums);
   }
+  static SC_INLINE void accumulate(const Words (&x)[2], Words weights, Words& a, Words& b) {
+    add_byte_pairs(weights, x, a, b);
+  }
   static SC_INLINE Ints total(Words sums) { return bits_as<Ints>(add_halves(sums)); }
 #endif
 };
@@ -174,5 +177,10 @@ struct FineTableFormat : NarrowCodes<4> {
     sums = add_scaled_pairs(weights.low, x, Words{} + 0x00010001, sums);
     return add_scaled_pairs(weights.high, x, Words{} + 0x00800080, sums);
 #endif
+  }
+  static SC_INLINE void accumulate(const Words (&x)[2], const Weights& weights, Words& a,
+                                   Words& b) {
+    a = accumulate(x[0], weights, a);
+    b = accumulate(x[1], weights, b);
   }
 };

@@ -9,7 +9,7 @@
 
 #include "float_arithmetic.h"
 #include "fp8_arithmetic.h"
-#include "integer_arithmetic.h"
+#include "integer_stretch.h"
 #include "norm.h"
 
 // A block's operands (2 KB a token) and sums (1 KB) should fit the second-level cache. Measured
@@ -29,6 +29,14 @@ template <class Format>
 constexpr bool kHasOneStream =
     kLanes == 16 && (std::is_same_v<Format, Int4Format> || std::is_same_v<Format, Int8Format>);
 constexpr int64_t kOneStreamAheadBytes = 4096;
+// Measured on Zen 3, where 8-bit weights gain nothing.
+#if SC_LANES == 8 && !defined(SC_HAS_BYTE_DOT)
+template <class Format>
+constexpr bool kUnpacksOnce = kIsInteger<Format> && !std::is_same_v<Format, Int8Format>;
+#else
+template <class Format>
+constexpr bool kUnpacksOnce = false;
+#endif
 // Bounds the staged operands of a long prompt.
 constexpr int64_t kPassTokens = 4 * kBlockTokens;
 
@@ -174,20 +182,38 @@ class Product final : public Pass {
 
   // Many tokens: each tile uses a cached slice of weights and fetches its share of the next.
   void reuse(const PanelGroup& group, int64_t first, int64_t tokens, Sums sums) const {
+    if constexpr (kUnpacksOnce<Format>)
+      if (tokens >= IntegerStretch<Format>::kMinTokens) {
+        using Stretch = IntegerStretch<Format>;
+        return for_each_slice<Stretch::kPanels>(
+            group, [&](int64_t block, int64_t panel, const Slice& weights, const char* next) {
+              Stretch::multiply(matrix_, operands(block, first), tokens, weights,
+                                sums.from(panel, 0), next);
+            });
+      }
     const int64_t share = ceil_div(kFetchBytes, ceil_div(tokens, kTileTokens));
+    for_each_slice<kTilePanels>(
+        group, [&](int64_t block, int64_t panel, const Slice& weights, const char* next) {
+          Lookahead ahead{next, share};
+          for_each_tile<kTileTokens>(tokens, [&](int64_t token, auto count) {
+            Arithmetic::template multiply<count, kTilePanels>(
+                matrix_, operands(block, first + token), weights, sums.from(panel, token), ahead);
+            ahead.data += share * weights.steps * (Format::kStepBytes / kFetchBytes);
+          });
+        });
+  }
+
+  // The body is also told where the following slice's weights begin.
+  template <int PanelCount, class Body>
+  SC_INLINE void for_each_slice(const PanelGroup& group, Body body) const {
     for (int64_t block = 0; block < depth_blocks_; ++block)
-      for (int64_t panel = 0; panel < group.count; panel += kTilePanels) {
+      for (int64_t panel = 0; panel < group.count; panel += PanelCount) {
         const Slice weights = slice(group, panel, block);
-        const bool last_panel = panel + kTilePanels == group.count;
-        const Slice next = !last_panel                 ? slice(group, panel + kTilePanels, block)
+        const bool last_panel = panel + PanelCount == group.count;
+        const Slice next = !last_panel                 ? slice(group, panel + PanelCount, block)
                            : block + 1 < depth_blocks_ ? slice(group, 0, block + 1)
                                                        : weights;
-        Lookahead ahead{next.panels.data, share};
-        for_each_tile<kTileTokens>(tokens, [&](int64_t token, auto count) {
-          Arithmetic::template multiply<count, kTilePanels>(
-              matrix_, operands(block, first + token), weights, sums.from(panel, token), ahead);
-          ahead.data += share * weights.steps * (Format::kStepBytes / kFetchBytes);
-        });
+        body(block, panel, weights, next.panels.data);
       }
   }
 

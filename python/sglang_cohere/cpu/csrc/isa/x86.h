@@ -26,6 +26,15 @@ SC_INLINE Words add_byte_pairs(Words unsigned_bytes, Words signed_bytes, Words s
   return sums;
 }
 
+// The same for two tokens. Two products and then two sums share the ports better than turns do.
+SC_INLINE void add_byte_pairs(Words a, const Words (&b)[2], Words& first, Words& second) {
+  Words pairs[2];
+  asm volatile(
+      "vpmaddubsw %5, %4, %2\n\tvpmaddubsw %6, %4, %3\n\tvpaddw %2, %0, %0\n\tvpaddw %3, %1, %1"
+      : "+v"(first), "+v"(second), "=&v"(pairs[0]), "=&v"(pairs[1])
+      : "v"(a), "v"(b[0]), "v"(b[1]));
+}
+
 // Adds to each 32-bit sum four such products, times the signed 16-bit `factors`.
 SC_INLINE Words add_scaled_pairs(Words unsigned_bytes, Words signed_bytes, Words factors,
                                  Words sums) {
