@@ -1,11 +1,15 @@
 import json
+import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 
 from harness.peers.ik_llama import read_seconds
 from harness.speed.engines import OURS
 from harness.speed.limits import Limits
-from harness.speed.report import Report, table
+from harness.speed.memory import PeakMemory
+from harness.speed.report import Report, read_quality, table
 from harness.speed.results import EngineResult, WidthResult
 from sglang_cohere.evals.loads import CELLS
 from sglang_cohere.evals.random_model import R7B_EIGHTH
@@ -78,7 +82,21 @@ def test_table_file_and_plot_hold_the_medians(tmp_path):
         "r7b-8", {"cpu": "Some CPU", "threads": "2", "instruction set": "avx2"}, [measured]
     )
     report.save(tmp_path / "speed.json")
-    report.plot(tmp_path / "speed.svg")
+    report.plot(tmp_path / "speed.svg", {"int4": 0.0123})
     saved = json.loads((tmp_path / "speed.json").read_text())
     assert saved["widths"][0]["engines"][OURS]["speeds"]["prefill 512"] == [1, 432, 999]
-    assert all(word in (tmp_path / "speed.svg").read_text() for word in (">432<", "Some CPU"))
+    shown = (">432<", ">0.0123<", ">not measured<", "Some CPU")
+    assert all(word in (tmp_path / "speed.svg").read_text() for word in shown)
+    with pytest.raises(ValueError, match="not a result of compare_formats"):
+        read_quality(tmp_path / "speed.json")
+
+
+def test_pages_that_a_fork_shares_count_once():
+    memory = PeakMemory()
+    code = "import os; held = b'x' * 10**8; os.fork() and print(flush=True); os.read(0, 1)"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE, stdout=PIPE) as process:
+        process.stdout.readline()
+        memory.sample()
+        assert memory.bytes > 2e8
+        memory.count_sharing()
+    assert 1e8 < memory.bytes < 1.3e8

@@ -1,12 +1,15 @@
 import contextlib
 import json
 import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
+from harness.speed.memory import PeakMemory
 from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import R7B_EIGHTH, SMALL, write_random_model
 from sglang_cohere.evals.server import serve
@@ -18,6 +21,7 @@ from sglang_cohere.weights.shards import Stage
 from support.models import SEVEN_LAYERS, write_model
 from support.parity import ask, assert_parity, prompt
 from support.servers import CHUNK, serving
+from support.warm_launcher import COLD
 
 
 def memory_usage(server):
@@ -99,6 +103,37 @@ def test_lone_request_with_a_long_prompt_and_a_long_reply_is_never_retracted(tmp
             replies = ask(served.server, [prompt(1290)[:length]], 800)
             assert replies[0]["num_retractions"] == 0
             assert_parity(served, replies)
+
+
+@pytest.mark.parametrize("forks", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_servers_processes_share_what_they_import(tmp_path, forks):
+    env = {**COLD, "SGLANG_COHERE_FORK": str(int(forks))}
+    memory = PeakMemory()
+    with serving(write_model(tmp_path, SMALL), "float32", env=env) as served:
+        assert_parity(served, ask(served.server, [prompt(40)]))
+        memory.sample()
+        apart = memory.bytes
+        memory.count_sharing()
+        assert ("imports SGLang again, because SGLANG_COHERE_FORK" in served.server.log) != forks
+    assert (memory.bytes < 0.7 * apart) == forks
+
+
+def test_forked_child_computes_after_its_parent_has():
+    code = """
+import multiprocessing, torch
+from sglang_cohere.host.cpu.forking import start_by_forking
+
+def compute():
+    torch.set_num_threads(2)
+    torch.ones(10**6).exp()
+
+compute()
+start_by_forking()
+(child := multiprocessing.Process(target=compute, daemon=True)).start()
+child.join(30)
+print(child.exitcode)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"0\n"
 
 
 def scheduler_anonymous_bytes(root):

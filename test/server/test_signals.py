@@ -65,8 +65,8 @@ def test_serving_server_leaves_no_process(model, name):
 def test_starting_server_leaves_no_process(model, name):
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model, "--port", "0"]
     with process_group(command) as launcher:
-        # The scheduler, the detokenizer and multiprocessing's helper.
-        assert_all_end(launcher.pid, name, children=3)
+        # The scheduler and the detokenizer.
+        assert_all_end(launcher.pid, name, children=2)
 
 
 @pytest.mark.parametrize("name", SIGNALS)

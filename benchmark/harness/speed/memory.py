@@ -14,14 +14,19 @@ _INTERVAL_SECONDS = 0.5
 class PeakMemory:
     """The most that this process's new descendants held at once.
 
-    Of the pages of files, only our packed weights count.
+    A page that they share counts once. Of the pages of files, only our packed weights count.
     """
 
     def __init__(self) -> None:
-        self.bytes = 0
+        self._resident_bytes = 0
+        self._repeated_bytes = 0
         self._earlier = set(psutil.Process().children())
         self._fixed: list[psutil.Process] | None = None
         self._mapped_bytes = 0
+
+    @property
+    def bytes(self) -> int:
+        return self._resident_bytes - self._repeated_bytes
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -47,12 +52,21 @@ class PeakMemory:
         self._mapped_bytes = sum(files.values())
 
     def sample(self) -> None:
-        total = 0
+        resident = self._total("status", "RssAnon|RssShmem") + self._mapped_bytes
+        self._resident_bytes = max(self._resident_bytes, resident)
+
+    def count_sharing(self) -> None:
+        """This is too slow to sample. Sharing only shrinks, so a late count never flatters."""
+        own = self._total("smaps_rollup", "Pss_Anon")
+        self._repeated_bytes = self._total("smaps_rollup", "Anonymous") - own
+
+    def _total(self, file: str, fields: str) -> int:
+        kibibytes = 0
         for process in self._processes() if self._fixed is None else self._fixed:
             with contextlib.suppress(OSError):
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                total += sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
-        self.bytes = max(self.bytes, total * 1024 + self._mapped_bytes)
+                text = Path(f"/proc/{process.pid}/{file}").read_text()
+                kibibytes += sum(map(int, re.findall(rf"(?:{fields}):\s+(\d+)", text)))
+        return kibibytes * 1024
 
     def _processes(self) -> list[psutil.Process]:
         found = []

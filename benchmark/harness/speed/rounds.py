@@ -68,15 +68,13 @@ def _measure(result: WidthResult, starters: Mapping[str, Starter], plan: Plan) -
                 usage = ours.server.get("/server_info")["internal_states"][0]["memory_usage"]
                 result.model_bytes = weight_bytes(plan.spec, width) + usage["kvcache"] * 2**30
             for index in range(plan.rounds):
-                if OURS in engines:
-                    result.limits.append(measure_limits())
                 _take_turns(engines, SHORT_LOADS, plan, index, result)
             # llama.cpp's second model for the long decode is no part of its peak.
             peaks = {name: memory.bytes for name, (_, memory) in running.items()}
             for index in range(plan.long_rounds):
                 _take_turns(engines, LONG_LOADS, plan, index, result)
-                result.limits.append(measure_limits())
             for name, (engine, memory) in running.items():
+                memory.count_sharing()
                 peak = peaks[name] if "llama" in name else memory.bytes
                 result.engines[name].peak_bytes = (
                     engine.peak_bytes if isinstance(engine, IkEngine) else peak
@@ -103,6 +101,7 @@ def _start(
     engine.prefill_and_decode([[3, 4], [5, 6]], 1)  # Warms up.
     memory.started()
     memory.sample()
+    memory.count_sharing()
     return engine, memory
 
 
@@ -129,3 +128,6 @@ def _take_turns(
             for cell, speed in speeds.items():
                 result.engines[name].speeds.setdefault(cell, []).append(speed)
                 print(f"{result.width}: {name}, {cell}: {speed:.3g}", file=sys.stderr)
+            if name == OURS:
+                # A shared machine's limits change within a minute.
+                result.limits.append(measure_limits())

@@ -230,6 +230,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "cpu.defaults:limit_default_requests"),
         Hook("before", "server_args.ServerArgs.check_server_args(self)",
              "cpu.refusals:check_launch"),
+        Hook("after", "server_args.ServerArgs.check_server_args(self)",
+             "cpu.forking:fork_children"),
         Hook("before", f"{_MANAGER}._execute_profile(self, req)",
              "cpu.refusals:check_profile", "<1"),
         Hook("before", f"{_MANAGER}.release_memory_occupation(self)",
