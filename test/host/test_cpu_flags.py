@@ -40,7 +40,7 @@ def test_quantization_flag_reaches_the_model(tmp_path):
         (SMALL, ["--quantization", "int4", *TRANSFORMERS], "no --quantization int4. Drop --model"),
         (FP8, TRANSFORMERS, "cannot read this FP8 checkpoint. Drop --model-impl"),
         (SMALL, ["--weight-cache-mode", "daemon"], "Drop --weight-cache-mode"),
-        (SMALL, ["--quantization", "fp8"], "--quantization int8 or int4"),
+        (SMALL, ["--quantization", "fp8"], "--quantization int8, int5 or int4"),
         (SMALL, ["--quantization", "int8", "--attention-backend", "triton"], "only on a CPU"),
         (
             SMALL,

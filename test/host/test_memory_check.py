@@ -22,7 +22,7 @@ def model_of(folder, share):
 def test_refusal_gives_the_sizes_and_only_a_flag_that_helps(tmp_path):
     sizes = r"take at least [\d.]+ GiB, but this machine has room for [\d.]+ GiB"
     with pytest.raises(ValueError, match=rf"{sizes}. Start with --quantization int4 \([\d.]+ GiB"):
-        resolve(model_of(tmp_path, 2.4))
+        resolve(model_of(tmp_path, 3.2))
     assert resolve(tmp_path, "--quantization", "int4")["device"] == "cpu"
 
 

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -31,19 +33,26 @@ def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
+def codes_of(lines, bits):
+    """A step's first codes are its lines' low bits. Their top bits, joined, hold the others."""
+    steps = lines.long().unflatten(1, (-1, bits // math.gcd(bits, 8))).unbind(2)
+    tops = sum(line >> bits << index * (8 - bits) for index, line in enumerate(steps))
+    others = [tops >> shift for shift in range(0, len(steps) * (8 - bits), bits)]
+    return torch.stack([*steps, *others], dim=2) % 2**bits
+
+
 @ours
 @given(st.integers(1, 20), st.integers(1, 700), st.integers(1, 50))
 def test_inputs_are_scaled_rotated_and_rounded(library, layout, tokens, inputs, outputs):
     torch.manual_seed(0)
     x = torch.randn(tokens, inputs) * torch.randn(inputs).exp()
     matrix = quantised(library, torch.randn(outputs, inputs), layout, sample=x)
-    steps = matrix.weight.permute(0, 2, 1, 3).flatten(0, 1)[:outputs]
-    codes = torch.stack([steps & 15, steps >> 4], dim=2) if layout.bits == 4 else steps
+    codes = codes_of(matrix.weight.permute(0, 2, 1, 3).flatten(0, 1)[:outputs], layout.bits)
     scales = matrix.scales[0].values.mT.flatten(0, 1)[:outputs].double()
     levels = codes.flatten(1).double() - 2 ** (layout.bits - 1)
     weights = levels * scales.repeat_interleave(layout.group, 1)
     rotated = reference.rotate_groups(x * matrix.input_scales[:inputs], layout.group)
-    expected = reference.round_inputs(rotated, layout.group) @ weights.T
+    expected = reference.round_inputs(rotated, 32 if layout.bits == 5 else layout.group) @ weights.T
     # A rare tie may round the other way, which moves one token's results.
     errors = (product(matrix, x) - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.median() < 1e-4
@@ -51,7 +60,7 @@ def test_inputs_are_scaled_rotated_and_rounded(library, layout, tokens, inputs, 
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
-@pytest.mark.parametrize(("name", "error"), [("int8", 0.007), ("int4", 0.095)])
+@pytest.mark.parametrize(("name", "error"), [("int8", 0.007), ("int5", 0.048), ("int4", 0.095)])
 def test_rounding_error_is_that_of_normal_weights_even_with_outliers(library, name, error, dtype):
     torch.manual_seed(0)
     weights = (torch.randn(75, 1024) * torch.randn(75, 1024).exp()).to(dtype)

@@ -1,4 +1,4 @@
-"""int8 and int4 through the stock launcher, against transformers on the unrounded weights."""
+"""Each width through the stock launcher, against transformers on the unrounded weights."""
 
 import pytest
 import torch
@@ -6,13 +6,13 @@ import torch
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import StartError, serve
 from support.models import COMMAND_R, WINDOW, soften, write_model
-from support.parity import INT4_MEAN_ERROR, INT8_MEAN_ERROR, ask, errors, prompt
+from support.parity import INT4_MEAN_ERROR, INT5_MEAN_ERROR, INT8_MEAN_ERROR, ask, errors, prompt
 from support.servers import CHUNK, serving
 
-MEAN_ERRORS = {"int8": INT8_MEAN_ERROR, "int4": INT4_MEAN_ERROR}
+MEAN_ERRORS = {"int8": INT8_MEAN_ERROR, "int5": INT5_MEAN_ERROR, "int4": INT4_MEAN_ERROR}
 
 
-@pytest.fixture(scope="module", params=["int4", "int8"])
+@pytest.fixture(scope="module", params=list(MEAN_ERRORS))
 def quantised(request, tmp_path_factory):
     path = write_model(tmp_path_factory.mktemp(request.param), SMALL, soften)
     flags = ["--quantization", request.param, "--chunked-prefill-size", CHUNK]

@@ -9,6 +9,7 @@ BFLOAT16_MEAN_ERROR = 0.04
 # Rounding moves each matrix's results by 0.9% in int8 and 9% in int4, and the likeliest tokens'
 # logits are about 5.
 INT8_MEAN_ERROR, INT4_MEAN_ERROR = 0.045, 0.45
+INT5_MEAN_ERROR = INT4_MEAN_ERROR / 2
 _TOP_TOKENS = 5
 
 

@@ -56,9 +56,10 @@ def test_machines_other_gpus_are_used_before_weights_are_rounded(plan, monkeypat
     assert plan(COMMAND_A)["instead"]["flags"][2:5] == ["--tp-size", "4", "--max-running-requests"]
 
 
-def test_cpu_that_is_too_small_gets_a_command_with_int4(tmp_path, capsys):
-    assert run(["plan", str(write_config(tmp_path, COMMAND_R7B)), "--cpu", "--memory", "12"]) == 1
-    assert f"--model-path {tmp_path} --quantization int4" in capsys.readouterr().out
+@pytest.mark.parametrize(("memory", "width"), [("16", "int8"), ("12", "int5"), ("9", "int4")])
+def test_cpu_that_is_too_small_gets_the_widest_weights_that_fit(tmp_path, capsys, memory, width):
+    assert run(["plan", str(write_config(tmp_path, COMMAND_R7B)), "--cpu", "--memory", memory]) == 1
+    assert f"--model-path {tmp_path} --quantization {width}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("size", ["24GB", "24 GiB", "24g", "24576MiB"])

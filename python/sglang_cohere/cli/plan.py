@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpu", action="store_true")
     add("--length", type=_count, help="a request's tokens, reply included (the whole context)")
     add("--pp-size", type=_count, default=1, help="pipeline stages among the devices (1)")
-    add("--quantization", choices=QUANTISED_BITS, help="int8 or int4 on a CPU, fp8 on a GPU")
+    add("--quantization", choices=QUANTISED_BITS, help="int8, int5 or int4 on a CPU, fp8 on a GPU")
     add("--weight-bits", type=_size, help="of a quantised checkpoint, scales included (its own)")
     add("--kv-cache-dtype", choices=("fp8_e4m3", "fp8_e5m2"))
     add("--attention-backend", help="a GPU's. AMD's default, aiter, fits far fewer requests")
@@ -55,8 +55,9 @@ def run(args: argparse.Namespace) -> int:
 def _find_one_that_fits(args: argparse.Namespace, gpus: int, length: int) -> dict[str, Any] | None:
     """Tries more of this machine's GPUs, narrower weights and shorter requests."""
     devices = [count for count in range(args.devices, gpus + 1) if count % args.pp_size == 0]
-    widths = ["int8", "int4"] if args.cpu else ["fp8"]
-    widths = [args.quantization, *(width for width in widths if args.quantization != "int4")]
+    widths = ["int8", "int5", "int4"] if args.cpu else ["fp8"]
+    bits = QUANTISED_BITS.get(args.quantization, 16)
+    widths = [args.quantization, *(width for width in widths if QUANTISED_BITS[width] < bits)]
     lengths = [length, *(n for n in _USUAL_LENGTHS if n < length)]
     ways = [(n, width, count) for width in widths for n in lengths for count in devices or [0]]
     # Rounding costs less than a very short context does.

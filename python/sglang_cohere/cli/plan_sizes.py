@@ -51,7 +51,7 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
             f"the {len(spec.layers)} layers."
         )
     if args.quantization and args.cpu == (args.quantization == "fp8"):
-        raise ValueError("--quantization is int8 or int4 with --cpu, and fp8 without it.")
+        raise ValueError("--quantization is int8, int5 or int4 with --cpu, and fp8 without it.")
     if args.cpu and args.attention_backend:
         raise ValueError("--attention-backend is for a GPU. Drop it, or drop --cpu.")
     if args.attention_backend:

@@ -10,7 +10,7 @@ from sglang_cohere.weights.names import EMBEDDING, HEAD, VISION_PARTS, checkpoin
 from sglang_cohere.weights.shards import Shard, Stage
 
 GIB = 2**30
-QUANTISED_BITS = {"int8": 8.125, "int4": 4.25, "fp8": 8.0}
+QUANTISED_BITS = {"int8": 8.125, "int5": 5.25, "int4": 4.25, "fp8": 8.0}
 _INT4_HEAD_BITS = 5.25
 # SGLang's own ceiling on running requests.
 MAX_REQUESTS = 4096
@@ -31,7 +31,7 @@ class Widths:
         if not quantization:
             return cls(plain, plain, plain)
         bits = QUANTISED_BITS.get(quantization, 4)
-        # A CPU also rounds the vocabulary, and the tower to int8 under either flag.
+        # A CPU also rounds the vocabulary, and the tower to int8 under any flag.
         vocabulary = _INT4_HEAD_BITS if quantization == "int4" else bits
         return cls(bits, vocabulary, QUANTISED_BITS["int8"]) if cpu else cls(bits, plain, bits)
 

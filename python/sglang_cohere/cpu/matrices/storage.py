@@ -18,11 +18,15 @@ from sglang_cohere.cpu.matrices.separate import SeparateMatrices
 
 Matrix = PackedMatrix | SeparateMatrices
 
-# The names are those of --quantization. Each group is the longest whose sums AVX2 takes at once.
-LAYOUTS = {"int8": IntegerLayout(bits=8, group=128), "int4": IntegerLayout(bits=4, group=64)}
+# The names are those of --quantization. AVX2 sums a group at once, or half of int5's.
+LAYOUTS = {
+    "int8": IntegerLayout(bits=8, group=128),
+    "int5": IntegerLayout(bits=5, group=64),
+    "int4": IntegerLayout(bits=4, group=64),
+}
 # The head's error reaches the logits undamped. On SmolLM2-1.7B, one more bit for it does more than
 # one more bit for any layer.
-HEAD_LAYOUTS = LAYOUTS | {"int4": IntegerLayout(bits=5, group=64)}
+HEAD_LAYOUTS = LAYOUTS | {"int4": LAYOUTS["int5"]}
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Storage:
     @property
     def calibrated(self) -> bool:
         """Whether rounding waits for sample inputs. Eight bits do well enough without."""
-        return self.quantization == "int4"
+        return self.quantization in ("int4", "int5")
 
     @property
     def uses_amx(self) -> bool:

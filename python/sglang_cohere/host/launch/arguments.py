@@ -109,8 +109,8 @@ def _check_stages(server_args: Any, spec: ModelSpec, count: int) -> None:
 def _refuse_what_the_cpu_lacks(flags: Any, quantization: str | None) -> None:
     if quantization:
         raise ValueError(
-            f"A CPU cannot quantise to {quantization} while loading. Use --quantization int8 or "
-            "int4, or a checkpoint that is quantised already."
+            f"A CPU cannot quantise to {quantization} while loading. Use --quantization int8, "
+            "int5 or int4, or a checkpoint that is quantised already."
         )
     if flags.speculative_algorithm not in (None, "NGRAM"):
         raise ValueError("On a CPU, the only --speculative-algorithm is NGRAM.")

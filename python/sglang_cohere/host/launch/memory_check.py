@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.host.launch.quantization import find_file, quantization_of
+from sglang_cohere.host.launch.quantization import METHODS, find_file, quantization_of
 from sglang_cohere.host.model.stages import stages_of
 from sglang_cohere.sizing.capacity import GIB, Widths, weight_bytes
 from sglang_cohere.spec import ModelSpec
@@ -13,7 +13,7 @@ from sglang_cohere.weights.quantization import fewest_bits
 
 SETTING = "SGLANG_COHERE_CHECK_MEMORY"
 # Less than a scheduler takes beside its weights, so that nothing that fits is refused.
-_RANK_BYTES = GIB // 2
+_RANK_BYTES = GIB // 8
 
 
 def check_memory(flags: Any, model_config: Any, spec: ModelSpec, on_our_cpu: bool) -> None:
@@ -41,7 +41,7 @@ def _check_cpu(flags: Any, model_config: Any, spec: ModelSpec, free: float) -> N
         return
     ways = [
         f"--quantization {method} ({needed(method) / GIB:.1f} GiB)"
-        for method in ("int8", "int4")
+        for method in METHODS
         if needed(method) <= room and not model_config.hf_config.checkpoint_quantization
     ]
     advice = f"Start with {' or '.join(ways)}" if ways else "Free memory, or take a smaller model"

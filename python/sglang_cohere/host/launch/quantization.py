@@ -15,7 +15,7 @@ from sglang_cohere.weights.text_files import read_object
 if TYPE_CHECKING:
     from sglang_cohere.weights.formats.reader import Reader
 
-METHODS = ("int8", "int4")
+METHODS = ("int8", "int5", "int4")
 
 
 @functools.cache
@@ -72,7 +72,7 @@ def _refuse_for_other_classes(model_config: Any) -> None:
 
 
 def quantization_of(hf_config: Any) -> str | None:
-    """`int8` or `int4`, if the user asked for either."""
+    """The one of `METHODS` that the user asked for."""
     return getattr(hf_config, "packed_quantization", None)
 
 

@@ -1,4 +1,4 @@
-"""Runs a passage through a model while it loads, so that int4 knows what its inputs are like."""
+"""Runs a passage through a model while it loads, so that rounding knows the usual inputs."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -67,8 +67,8 @@ def skip_calibration(model: nn.Module) -> None:
     matrices = [m for m in model.modules() if isinstance(m, QuantisingMatrix) and m.is_waiting]
     if matrices:
         logger.warning(
-            "sglang-cohere: this load format gives int4 no weights to calibrate on, so later "
-            "updates are rounded less accurately. Start from a checkpoint, or use int8."
+            "sglang-cohere: this load format gives the rounding no weights to calibrate on, so "
+            "later updates are rounded less accurately. Start from a checkpoint, or use int8."
         )
     for matrix in matrices:
         matrix.balance(torch.ones(1, matrix.inputs))
@@ -89,7 +89,7 @@ def passage_ids(spec: ModelSpec) -> list[int]:
     tokenizer = served_tokenizer()
     if tokenizer is None:
         logger.warning(
-            "sglang-cohere: with no tokenizer, int4 is calibrated on arbitrary tokens, and is "
+            "sglang-cohere: with no tokenizer, rounding is calibrated on arbitrary tokens, and is "
             "less accurate. Name one with --tokenizer-path."
         )
     ids = tokenizer.encode(text) if tokenizer else list(text.encode())

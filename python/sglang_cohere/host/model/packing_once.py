@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class PackedCopy:
-    """This rank's entry in the cache. `passage` is the tokens that int4 is calibrated on."""
+    """This rank's entry in the cache. `passage` is the tokens that calibrate the rounding."""
 
     def __init__(
         self, model: Any, root: Path, files: Sequence[Path], passage: Sequence[int]
