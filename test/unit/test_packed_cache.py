@@ -17,7 +17,8 @@ VALUES = torch.arange(50_000.0)
 
 
 @pytest.fixture
-def saved(tmp_path):
+def saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(packed_cache, "_PIECE_BYTES", VALUES.nbytes // 5)
     file = tmp_path / "model.safetensors"
     file.write_bytes(b"weights")
 

@@ -13,6 +13,7 @@ import os
 import shutil
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ _RECORD = "record.json"
 _SPARE_BYTES = 2**30
 # A half-written entry that has not grown for this long was left by a process that was killed.
 _ABANDONED_SECONDS = 3600
+_PIECE_BYTES = 2**24
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
@@ -105,11 +107,17 @@ def _stamp(file: Path) -> list[int]:
 
 
 def _digest(file: Path) -> str:
-    """Also brings the file into the page cache, on huge pages where its file system has them."""
+    """Also brings the file into the page cache, on huge pages where its file system has them.
+
+    Every core reads a part, which spreads the pages over the memory nodes that will use them.
+    """
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
         with contextlib.suppress(OSError):  # A kernel built without huge pages refuses the advice.
             content.madvise(mmap.MADV_HUGEPAGE)
-        return xxhash.xxh3_128_hexdigest(content)
+        with memoryview(content) as view, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            starts = range(0, len(view), _PIECE_BYTES)
+            pieces = pool.map(lambda at: xxhash.xxh3_128(view[at : at + _PIECE_BYTES]), starts)
+            return xxhash.xxh3_128_hexdigest(b"".join(piece.digest() for piece in pieces))
 
 
 def _save(snapshot: Snapshot, file: Path) -> None:
