@@ -1,4 +1,4 @@
-"""Compares int8 and int4 with llama.cpp's formats, on the twin. See docs/quantization.md."""
+"""Compares our widths with llama.cpp's formats, on the twin. See docs/quantization.md."""
 
 import sys
 from pathlib import Path

@@ -21,6 +21,7 @@ KNOWN = {
     "mmlu-run.v1.jsonl": ((1, "latency"), 0.087),
     "mmlu-summary.v1.json": ((0, "scores", "overall", "total"), 2),
     "plan.v1.json": ((0, "requests"), 24),
+    "quality.v1.json": ((0, "source"), "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
     "soak.v1.json": ((0, "held_slots"), [0, 0]),
     "speed.v1.json": ((0, "machine", "instruction set"), "avx2"),
     "verify.v1.json": ((0, "checks", 1, "name"), "model list"),

@@ -24,13 +24,14 @@ from harness.quality.measures import (
 )
 from sglang_cohere.evals.mmlu.download import ensure_data
 from sglang_cohere.evals.reference import Reference
+from sglang_cohere.evals.results import write_result
 from sglang_cohere.evals.server import serve
 from sglang_cohere.evals.twin import LEAN_SOURCE, download_source, ensure_twin
 from sglang_cohere.host.model.calibration import passage_text
 
 # The format that each of ours should match, of llama.cpp's and of ik_llama.cpp's.
-MATCHES = {"int8": "Q8_0", "int4": "Q4_0"}
-IK_MATCHES = {"int8": "Q8_0", "int4": "IQ4_KS"}
+MATCHES = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0"}
+IK_MATCHES = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "IQ4_KS"}
 _Measured = Iterator[tuple[str, Predictions]]
 
 
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     reference = Reference(source)
     truths = [reference.logprobs(passage[:-1]) for passage in material.passages]
     letters = reference_letter_logprobs(reference, tokenizer, material.items)
-    kinds = [*matches.values(), *args.also]
+    kinds = list(dict.fromkeys([*matches.values(), *args.also]))
     if args.ik_llama:
         predictions.update(_ik_llamas(args.ik_llama, source, kinds, reference, material))
     else:
@@ -60,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     print(f"{args.source}, a stand-in, against its bfloat16 weights computed in float32.")
     scores = _print_table(predictions, truths, letters)
+    divergence = {name: score[0] for name, score in scores.items()}
+    write_result(args.json, "quality", {"source": args.source, "mean_kl": divergence})
     worse = [
         f"WORSE {ours} than {theirs} in {measure}"
         for ours, theirs in matches.items()
@@ -111,7 +114,7 @@ def _print_table(
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Compare int8 and int4 with a peer's formats.")
+    parser = argparse.ArgumentParser(description="Compare our widths with a peer's formats.")
     add = parser.add_argument
     add("--source", default=LEAN_SOURCE, help="the twin's Llama")
     add("--data_dir", type=Path, help="MMLU's folder")
@@ -119,5 +122,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--questions", type=int, default=200)
     add("--widths", nargs="+", choices=MATCHES, default=list(MATCHES))
     add("--ik-llama", type=IkBuild.at, metavar="FOLDER", help="that holds ik_llama.cpp's programs")
-    add("--also", nargs="+", default=[], metavar="TYPE", help="more of the peer's, such as Q4_K_M")
+    add("--also", nargs="+", default=[], metavar="TYPE", help="more of the peer's, such as Q5_K_M")
+    add("--json", type=Path, default=Path("results/quality.json"))
     return parser

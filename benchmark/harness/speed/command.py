@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.peers.gguf_files import ensure_gguf, ensure_repeated_gguf
 from harness.peers.ik_llama import IkBuild
 from harness.speed.engines import IK_INT4, LLAMA_INT4, PEERS, WIDTHS, Lineup, our_server
-from harness.speed.report import Report, describe_machine, table
+from harness.speed.report import Report, describe_machine, read_quality, table
 from harness.speed.rounds import Plan, measure_idle, measure_width
 from sglang_cohere.cpu.threads import claim_cores
 from sglang_cohere.evals.random_model import (
@@ -37,6 +37,7 @@ _THIN = {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 256
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 when a target is missed."""
     args = _parser().parse_args(argv)
+    quality = read_quality(args.quality) if args.quality else None
     claim_cores(rank=0, ranks=1)  # The same threads as a server takes.
     spec = parse_spec(_SHAPES[args.shape])
     whole = args.shape == "r7b"
@@ -61,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         result.idle_start_seconds = idle.start_seconds
         print("", table(result, spec), sep="\n", flush=True)
         report.save(args.json)
-    report.plot(args.plot)
+    report.plot(args.plot, quality)
     misses = [miss for result in report.widths for miss in result.misses(spec)]
     print("", *(f"MISSED {miss}" for miss in misses), sep="\n")
     return 1 if misses else 0
@@ -98,6 +99,7 @@ def _lineup(args: argparse.Namespace) -> Lineup:
         tuple(args.llama_int4),
         args.ik_llama,
         tuple(args.ik_int4),
+        (True,) if args.ik_repacked else (False, True),
     )
 
 
@@ -115,10 +117,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--llama-int4", nargs="+", choices=LLAMA_INT4, default=LLAMA_INT4, help="its formats")
     add("--ik-llama", type=IkBuild.at, metavar="FOLDER", help="that holds ik_llama.cpp's programs")
     add("--ik-int4", nargs="+", choices=IK_INT4, default=IK_INT4, help="its formats")
+    add("--ik-repacked", action="store_true", help="time it only with -rtr")
     add("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
     add("--long-rounds", type=int, help="of the 8k and MMLU loads (1 for r7b-8, else 0)")
     add("--steps", type=int, choices=range(1, 200), metavar="N", default=24, help="of decode")
     add("--vllm-python", help="the python of an environment that has vLLM's CPU build")
     add("--json", type=Path, default=Path("results/speed.json"))
     add("--plot", type=Path, default=Path("results/speed.svg"))
+    add("--quality", type=Path, metavar="FILE", help="of compare_formats.py, to add to the plot")
     return parser

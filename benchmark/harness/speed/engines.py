@@ -70,6 +70,7 @@ class Lineup:
     llama_int4: tuple[str, ...] = LLAMA_INT4
     ik_llama: IkBuild | None = None
     ik_int4: tuple[str, ...] = IK_INT4
+    ik_repacks: tuple[bool, ...] = (False, True)
 
     def absent_peers(self) -> list[str]:
         present: dict[str, object] = {
@@ -110,7 +111,7 @@ class Lineup:
             file = self.gguf_file(kind if width == "bf16" else "F16")
             if width != "bf16":
                 file = self.ik_llama.ensure_quantised(file, kind)
-            for repack in (False, True):
+            for repack in self.ik_repacks:
                 engine = IkEngine(self.ik_llama, file, threads, kv_tokens, repack)
                 name = f"ik_llama.cpp {kind}{' -rtr' * repack}"
                 starters[name] = functools.partial(_with_no_server, engine)

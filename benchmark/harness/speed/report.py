@@ -5,6 +5,7 @@ import importlib.metadata
 import platform
 import re
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 from harness.speed.engines import OURS
 from harness.speed.results import HEADLINE_CELLS, WidthResult
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.evals.results import write_result
+from sglang_cohere.evals.results import ResultError, read_results, write_result
 from sglang_cohere.spec import ModelSpec
 
 
@@ -28,6 +29,14 @@ def describe_machine() -> dict[str, str]:
     }
 
 
+def read_quality(file: Path) -> Mapping[str, float]:
+    """Each format's mean KL."""
+    for record in read_results(file):
+        if record["format"] == "quality":
+            return record["mean_kl"]
+    raise ResultError(f"{file} is not a result of compare_formats.py.")
+
+
 @dataclass
 class Report:
     shape: str
@@ -37,21 +46,24 @@ class Report:
     def save(self, file: Path) -> None:
         write_result(file, "speed", dataclasses.asdict(self))
 
-    def plot(self, file: Path) -> None:
+    def plot(self, file: Path, quality: Mapping[str, float] | None = None) -> None:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
 
         rows = [(w.width, name, e) for w in self.widths for name, e in w.engines.items()]
         labels = [f"{OURS} {width}" if name == OURS else name for width, name, _ in rows]
         colours = ["#d9541e" if name == OURS else "#8a949e" for _, name, _ in rows]
-        figure = Figure(figsize=(12, 1.2 + 0.32 * len(rows)), layout="constrained")
+        figure = Figure(figsize=(14, 1.2 + 0.32 * len(rows)), layout="constrained")
         engines = [engine for *_, engine in rows]
         panels = {f"{cell}, tokens/s": [e.median(cell) for e in engines] for cell in HEADLINE_CELLS}
+        if quality:
+            formats = [label.removesuffix(" -rtr").split()[-1] for label in labels]
+            panels["KL on a stand-in (less is better)"] = [quality.get(f, 0) for f in formats]
         panels["memory, GB (less is better)"] = [e.peak_bytes / 1e9 for e in engines]
         panels["start, s (less is better)"] = [e.start_seconds for e in engines]
         for axes, title in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
             bars = axes.barh(labels, panels[title], color=colours)
-            axes.bar_label(bars, fmt="%.3g", padding=3)
+            axes.bar_label(bars, fmt=lambda x: f"{x:.3g}" if x else "not measured", padding=3)
             axes.set_title(title, fontsize="medium")
             axes.set(xticks=[], xmargin=0.2, ylim=(len(rows) - 0.5, -0.5))
             axes.spines[["top", "right", "bottom"]].set_visible(False)

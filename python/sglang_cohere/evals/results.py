@@ -15,6 +15,7 @@ VERSIONS = {
     "mmlu-run": 1,
     "mmlu-summary": 1,
     "plan": 1,
+    "quality": 1,
     "soak": 1,
     "speed": 1,
     "verify": 1,
