@@ -29,24 +29,24 @@ SC_INLINE void with_factor_element(Dtype dtype, Body body) {
 
 // The same place in a later group. Fetched little by little, so that weights keep arriving.
 template <int Vectors, class T>
-SC_INLINE void fetch_later(const T* values) {
+SC_INLINE void fetch_later(const T* values, bool spares_caches) {
   constexpr int64_t kAheadBytes = 1024;
-#pragma GCC unroll 4
-  for (size_t at = 0; at < Vectors * kLanes * sizeof(T); at += kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const char*>(values) + kAheadBytes + at, 0, 2);
+  constexpr int kLines = ceil_div(Vectors * kLanes * sizeof(T), kCacheLine);
+  fetch<kLines>(reinterpret_cast<const char*>(values) + kAheadBytes, kCacheLine,
+                kLanes == 8 && spares_caches);
 }
 
 // Writes `Vectors` vectors for each of `groups` groups, from `input` on, within one stretch.
 template <int Vectors>
 __attribute__((noinline)) void widen_factors(const Factor (&factors)[2], int64_t panel,
                                              int64_t input, int64_t group, int64_t groups,
-                                             Floats* __restrict out) {
+                                             Floats* __restrict out, bool spares_caches = false) {
   const Factor fine = factors[0], coarse = factors[1];
   Floats times[Vectors];
   auto load_coarse = [&]() __attribute__((always_inline)) {
     with_element(coarse.values.dtype, [&](auto element) __attribute__((always_inline)) {
       const auto* values = factor_at<decltype(element)>(coarse, panel, input);
-      fetch_later<Vectors>(values);
+      fetch_later<Vectors>(values, spares_caches);
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) times[v] = load(values + v * kLanes);
     });
@@ -56,7 +56,7 @@ __attribute__((noinline)) void widen_factors(const Factor (&factors)[2], int64_t
       if (has_coarse && !varies) load_coarse();
       for (; groups > 0; --groups, input += group, out += Vectors) {
         const auto* values = factor_at<decltype(element)>(fine, panel, input);
-        fetch_later<Vectors>(values);
+        fetch_later<Vectors>(values, spares_caches);
         if (varies) load_coarse();
 #pragma GCC unroll 16
         for (int v = 0; v < Vectors; ++v)

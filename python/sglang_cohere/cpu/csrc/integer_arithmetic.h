@@ -45,6 +45,7 @@ class IntegerArithmetic {
     const float lift = matrix.lift;
     const Run* runs = reinterpret_cast<const Run*>(x + kBlockWords);
     Panels panels = slice.panels;
+    ahead = ahead.for_tokens<Tokens>();
 
     // The registers hold a run's integer sums, so the float32 ones stay in the first-level cache.
     Floats sums[Tokens][kVectors];
@@ -57,10 +58,10 @@ class IntegerArithmetic {
       const int64_t inputs = std::min(kStretch, end - first), groups = inputs >> group_shift;
       Floats scales[kStretch / kMinGroup][kVectors], offsets[kStretch / kMinGroup][kVectors];
       widen_factors<kVectors>(matrix.scales, slice.first_panel, first, matrix.group, groups,
-                              scales[0]);
+                              scales[0], ahead.spares_caches);
       if (has_offsets)
         widen_factors<kVectors>(matrix.offsets, slice.first_panel, first, matrix.group, groups,
-                                offsets[0]);
+                                offsets[0], ahead.spares_caches);
 
       for (int64_t input = 0; input < inputs; input += length, ++runs) {
         const int64_t group = input >> group_shift;
@@ -69,9 +70,9 @@ class IntegerArithmetic {
           const int64_t skip = turn * kTurnPanels * panels.panel_bytes;
           const int v = turn * kTurnVectors;
           Words dots[Tokens][kTurnVectors];
-          multiply_run<kTurnPanels>(matrix, x, runs, run_steps,
-                                    {panels.data + skip, panels.panel_bytes},
-                                    {ahead.data + skip, ahead.step_bytes}, dots);
+          multiply_run<kTurnPanels>(
+              matrix, x, runs, run_steps, {panels.data + skip, panels.panel_bytes},
+              {ahead.data + skip, ahead.step_bytes, ahead.spares_caches}, dots);
           if (has_offsets) {
             add_run<true>(dots, runs, scales[group] + v, offsets[group] + v, lift, sums, v);
           } else {

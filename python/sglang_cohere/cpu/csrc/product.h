@@ -37,6 +37,15 @@ constexpr bool kUnpacksOnce = kIsInteger<Format> && !std::is_same_v<Format, Int8
 template <class Format>
 constexpr bool kUnpacksOnce = false;
 #endif
+// Weights that pass by the outer caches leave Python's code and data there for the rest of the
+// step. Measured on Zen 3. Intel's CPUs keep fewer such fetches in flight.
+inline bool can_spare_caches() {
+#if SC_LANES == 8 && defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 // Bounds the staged operands of a long prompt.
 constexpr int64_t kPassTokens = 4 * kBlockTokens;
 
@@ -171,12 +180,13 @@ class Product final : public Pass {
 
   template <int Tokens, int PanelCount>
   void read_panels(const PanelGroup& group, int64_t first, Sums sums, int64_t ahead_bytes) const {
+    const bool spares_caches = Tokens == 1 && can_spare_caches();
     for (int64_t panel = 0; panel < group.count; panel += PanelCount)
       for (int64_t block = 0; block < depth_blocks_; ++block) {
         const Slice weights = slice(group, panel, block);
         Arithmetic::template multiply<Tokens, PanelCount>(
             matrix_, operands(block, first), weights, sums.from(panel, 0),
-            {weights.panels.data + ahead_bytes, kFetchBytes});
+            {weights.panels.data + ahead_bytes, kFetchBytes, spares_caches});
       }
   }
 

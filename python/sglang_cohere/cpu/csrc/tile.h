@@ -44,15 +44,36 @@ struct Sums {
 struct Lookahead {
   const char* data;
   int64_t step_bytes;
+  bool spares_caches = false;
+
+  // Known while compiling, so that the tiles of many tokens get no branch.
+  template <int Tokens>
+  SC_INLINE Lookahead for_tokens() const {
+    return {data, step_bytes, Tokens == 1 && kLanes == 8 && spares_caches};
+  }
 };
 
-struct NoLookahead {};
+struct NoLookahead {
+  template <int Tokens>
+  NoLookahead for_tokens() const {
+    return {};
+  }
+};
+
+template <int Lines>
+SC_INLINE void fetch(const char* first, int64_t stride, bool spares_caches) {
+  if (spares_caches) {
+#pragma GCC unroll 8
+    for (int line = 0; line < Lines; ++line) __builtin_prefetch(first + line * stride, 0, 0);
+  } else {
+#pragma GCC unroll 8
+    for (int line = 0; line < Lines; ++line) __builtin_prefetch(first + line * stride, 0, 2);
+  }
+}
 
 template <int PanelCount>
 SC_INLINE void fetch_ahead(Panels panels, Lookahead& ahead) {
-#pragma GCC unroll 8
-  for (int p = 0; p < PanelCount; ++p)
-    __builtin_prefetch(ahead.data + p * panels.panel_bytes, 0, 2);
+  fetch<PanelCount>(ahead.data, panels.panel_bytes, ahead.spares_caches);
   ahead.data += ahead.step_bytes;
 }
 
@@ -73,6 +94,7 @@ template <class Format, int Tokens, int PanelCount, int TokenStride, class Ahead
 __attribute__((noinline)) void tile(Operands<TokenStride> x, Panels panels, int64_t steps, Sums out,
                                     bool accumulate, Ahead ahead) {
   constexpr int kVectors = PanelCount * kPanelVectors;
+  ahead = ahead.template for_tokens<Tokens>();
 
   Floats sums[Tokens][kVectors];
 #pragma GCC unroll 32
