@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,21 @@ class PagedBatch:
     both_ways: bool = False
     invariant: bool = False
     """Whether each result must have the same bits in any batch, which slows short runs."""
+
+    @classmethod
+    def ending_in_new(
+        cls,
+        slots: Tensor,
+        keys: list[int],
+        queries: list[int],
+        starts: list[int],
+        window: int | None,
+        invariant: bool = False,
+    ) -> "PagedBatch":
+        """A batch in which the queries' own keys are the new ones."""
+        spans = zip(itertools.accumulate(keys), queries, strict=True)
+        new_slots = torch.cat([slots[end - count : end] for end, count in spans])
+        return cls(slots, new_slots, keys, queries, starts, window, invariant=invariant)
 
     def with_queries(self, queries: list[int]) -> "PagedBatch":
         return dataclasses.replace(self, queries=queries)

@@ -24,6 +24,14 @@ def huge_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
+def release_pages(data: Tensor) -> None:
+    """Gives back the whole pages among these bytes of `huge_zeros`. They read as zeros again."""
+    start = data.data_ptr() + -data.data_ptr() % mmap.PAGESIZE
+    size = (data.data_ptr() + data.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
 def release_freed_memory() -> None:
     """glibc keeps what loading has freed, in gaps that later allocations do not fit."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

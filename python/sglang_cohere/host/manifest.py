@@ -26,6 +26,7 @@ class Need(enum.Enum):
     SHARDED_STATE = "a Cohere model that loads a sharded state"
     CPU = "any model on our CPU platform"
     CPU_SCHEDULER = "a scheduler on our CPU platform"
+    CPU_SHARED_POOL = "a Cohere model with unified memory on a CPU"
     CPU_LORA = "a Cohere model with LoRA on a CPU"
 
 
@@ -51,6 +52,7 @@ def hooks_for(*needs: Need) -> list[Hook]:
     return [hook for need in needs for hook in MANIFEST[need] if sglang_matches(hook.versions)]
 
 
+_ARENA = "mem_cache.kv.memory.arena.KVArena"
 _CHAT = "entrypoints.openai.serving_chat.OpenAIServingChat"
 _CONFIG = "configs.model_config.ModelConfig"
 _KV_SETUP = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
@@ -76,6 +78,9 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("step", "handle_model_source_paths", "launch.checkpoint_files:prepare_files"),
         Hook("step", "handle_speculative_decoding", "scheduler.speculation:draft_chains"),
         Hook("step", "handle_load_format", "launch.quantization:choose_load_format"),
+        Hook("step", "handle_page_major_kv_layout", "scheduler.shared_pool:share_by_default",
+             ">=1"),
+        Hook("step", "handle_unified_memory_pool", "scheduler.shared_pool:allow_our_drafts", ">=1"),
         Hook("step", "handle_other_validations", "launch.arguments:check_arguments"),
         Hook("step", "handle_other_validations", "launch.signals:stop_all_on_sigterm"),
         Hook("before", f"utils.{_TEXT_CONFIG}", "launch.config:drop_empty_text_config", "<1"),
@@ -254,6 +259,17 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),
         Hook("override", "layers.sampler.Sampler._sample_from_logprobs(self, logprobs, "
              "sampling_info, positions)", "cpu.sampler:CpuSampler._sample_from_logprobs"),
+    ),
+    Need.CPU_SHARED_POOL: (
+        Hook("around", "platforms.interface.reject_out_of_tree_path(platform, *, subsystem)",
+             "cpu.arena:allow_unified_memory", ">=1"),
+        Hook("after", "mem_cache.kv.sizing._request_estimate(plan, inp)",
+             "cpu.arena:limit_default_requests", ">=1"),
+        Hook("replace", _ARENA, "cpu.arena:PagedArena", ">=1"),
+        Hook("override", f"{_ARENA}._initialize(self, raw)", "cpu.arena:PagedArena._initialize",
+             ">=1"),
+        Hook("after", "mem_cache.kv.alloc.chain.ChainAllocator.flush_opportunistic(self)",
+             "cpu.arena:release_gap", ">=1"),
     ),
     Need.CPU_LORA: (
         Hook("around", "lora.lora_manager.LoRAManager.__init__(self, *, dtype, lora_backend)",

@@ -10,7 +10,7 @@ from torch import Tensor
 from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES
 from sglang_cohere.cpu.attention import MAX_HEAD_DIM, BoundAttention, PagedBatch
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.host.cpu.kv_access import layer_cache, sliding_slot_translator
+from sglang_cohere.host.cpu.kv_access import layer_cache, slot_translator
 from sglang_cohere.host.cpu.seeds import needs_invariant_attention
 from sglang_cohere.host.model.outputs import new_token_counts
 from sglang_cohere.host.model.windows import CPU_BACKEND
@@ -24,7 +24,7 @@ class CpuAttentionBackend(AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         self._runner = runner
         self._library = active_library()
-        self._to_sliding_slots = sliding_slot_translator(runner)
+        self._translators = [slot_translator(runner, sliding) for sliding in (False, True)]
         self._caches: dict[int, tuple[Tensor, Tensor]] = {}
         self._bound: dict[int, BoundAttention] = {}
         self._has_fp8_cache = runner.kv_cache_dtype in FP8_DTYPES
@@ -103,14 +103,11 @@ class CpuAttentionBackend(AttentionBackend):
         table = self.req_to_token_pool.req_to_token
         spans = list(zip(batch.req_pool_indices.tolist(), starts, lengths, strict=True))
         slots = torch.cat([table[row, start:end] for row, start, end in spans]).long()
-        new_slots = batch.out_cache_loc.long()
-        if window is not None and self._to_sliding_slots:
-            slots, new_slots = (self._to_sliding_slots(s).long() for s in (slots, new_slots))
+        if translate := self._translators[window is not None]:
+            slots = translate(slots).long()
         keys = [end - start for _, start, end in spans]
         invariant = needs_invariant_attention(batch)
-        return PagedBatch(
-            slots, new_slots.contiguous(), keys, queries, starts, window, invariant=invariant
-        )
+        return PagedBatch.ending_in_new(slots, keys, queries, starts, window, invariant)
 
 
 def _refuse_unsupported(runner: Any) -> None:

@@ -19,7 +19,7 @@ _POOL_TOKENS = 32768
 # memory and make running requests wait longer.
 _CHUNK_TOKENS = 512
 # On a CPU, a batch larger than this adds no throughput.
-_RUNNING_REQUESTS = 128
+RUNNING_REQUESTS = 128
 
 
 def default_device(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -112,7 +112,9 @@ def limit_default_pool(
     Why: SGLang takes nearly all free memory and zero-fills it, which suits only a GPU.
     Remove when: a platform can set the default size of the pool.
     """
-    from sglang.srt.runtime_context import get_server_args
+    import torch
+    from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+    from sglang.srt.runtime_context import get_memory, get_server_args
 
     given = get_server_args()
     if given.max_total_tokens is not None or given.mem_fraction_static is not None:
@@ -122,8 +124,15 @@ def limit_default_pool(
         "sglang-cohere leaves half of the free memory to other programs; "
         "--max-total-tokens sets the size of the KV pool."
     )
-    limits = {"cap_tokens": min(tokens, cap_tokens or tokens)}
-    return (kv_setup, int(budget_bytes * _POOL_SHARE)), limits
+    budget_bytes = int(budget_bytes * _POOL_SHARE)
+    if get_memory().enable_unified_memory:
+        # That takes all of its budget, whatever the limit on tokens.
+        pools = create_memory_pool_configurator(kv_setup)
+        limit = pools.calculate_pool_sizes_from_max_tokens(tokens, kv_setup.page_size)
+        table_bytes = torch.int32.itemsize * kv_setup.model_config.context_len
+        table_bytes *= 1 + (given.max_running_requests or RUNNING_REQUESTS)
+        budget_bytes = min(budget_bytes, limit.unified_memory_pool_bytes + table_bytes)
+    return (kv_setup, budget_bytes), {"cap_tokens": min(tokens, cap_tokens or tokens)}
 
 
 def limit_default_requests(requests: int, *_: Any, **__: Any) -> int:
@@ -135,7 +144,7 @@ def limit_default_requests(requests: int, *_: Any, **__: Any) -> int:
     """
     from sglang.srt.runtime_context import get_schedule
 
-    return requests if get_schedule().max_running_requests else min(requests, _RUNNING_REQUESTS)
+    return requests if get_schedule().max_running_requests else min(requests, RUNNING_REQUESTS)
 
 
 def _declare_unset(server_args: Any, **defaults: Any) -> None:

@@ -1,24 +1,27 @@
 """The KV pool as an attention backend sees it, on every supported SGLang."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 
-def sliding_slot_translator(runner: Any) -> Callable[[Tensor], Tensor] | None:
-    """Maps full-pool slots to the sliding pool's. None when there is only one pool."""
+def slot_translator(runner: Any, sliding: bool) -> Callable[[Tensor], Tensor] | None:
+    """Maps the slots in a request's row to those of one kind of layer. None if they are alike."""
     pool = runner.token_to_kv_pool
     if hasattr(runner, "runner_ids"):
         from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
-        if not pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW):
-            return None
-        return lambda slots: runner.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots)
+        if sliding and pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW):
+            return functools.partial(runner.runner_ids.ids_in, IdSpaceKind.SLIDING_WINDOW)
+        if runner.runner_ids.is_translating:
+            return functools.partial(runner.runner_ids.ids_in, IdSpaceKind.FULL)
+        return None
 
     from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-    return pool.translate_loc_from_full_to_swa if isinstance(pool, SWAKVPool) else None
+    return pool.translate_loc_from_full_to_swa if sliding and isinstance(pool, SWAKVPool) else None
 
 
 def layer_cache(runner: Any, layer_id: int) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
 from sglang_cohere.host.model.windows import CPU_BACKEND
+from sglang_cohere.host.version import sglang_is_before_1_0
 
 _GPU_SWITCHES = (
     "enable_flexkv",
@@ -16,7 +17,6 @@ _GPU_SWITCHES = (
     "enable_memory_saver",
     "enable_return_routed_experts",
     "enable_unified_cache_external_linker",
-    "enable_unified_memory",
     "rl_on_policy_target",
     "use_ray",
 )
@@ -45,6 +45,8 @@ def refuse_gpu_flags(server_args: Any, previous: Callable[[Any], None]) -> None:
     for name, values in _GPU_VALUES.items():
         if (value := getattr(flags, name, None)) in values:
             found.append(f"{_spelt(name)} {value}")
+    if flags.enable_unified_memory and sglang_is_before_1_0():
+        found.append("--enable-unified-memory")
     if flags.offload_group_size > 0:
         found.append("--offload-group-size")
     if found:

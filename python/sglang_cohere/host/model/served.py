@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from sglang.srt import platforms
-from sglang.srt.runtime_context import get_device, get_spec
+from sglang.srt.runtime_context import get_device, get_memory, get_spec
 from torch import Tensor, nn
 
 from sglang_cohere.host.attaching import attach_now
@@ -81,6 +81,8 @@ def _needs_of(runtime: Runtime) -> list[Need]:
     needs = [Need.MODEL]
     if runtime.lora:
         needs += [Need.LORA, Need.CPU_LORA] if get_device().device == "cpu" else [Need.LORA]
+    if runtime.packed and get_memory().enable_unified_memory:
+        needs.append(Need.CPU_SHARED_POOL)
     flags = get_spec()
     wants_chains = flags.speculative_algorithm == "NGRAM" and flags.speculative_eagle_topk == 1
     if wants_chains and not platforms.current_platform.get_speculative_worker_cls("NGRAM"):

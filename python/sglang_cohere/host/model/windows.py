@@ -54,6 +54,11 @@ def keeps_hybrid_pool(backend: str | None) -> bool:
     return backend != "torch_native" and (backend != "aiter" or sglang_is_before_1_0())
 
 
+def keeps_shared_pool(backend: str | None) -> bool:
+    """Whether both kinds of layer can draw on one budget, which is SGLang's unified memory."""
+    return backend not in ("aiter", "intel_amx", "torch_native") and not sglang_is_before_1_0()
+
+
 def verifies_trees(backends: tuple[str, str]) -> bool:
     """Whether these backends keep the sliding window right for a draft that branches."""
     return set(backends) <= {"fa3", "fa4", "flashinfer"}
