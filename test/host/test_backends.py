@@ -50,10 +50,11 @@ def test_flags_under_which_the_model_would_be_wrong_are_refused(tmp_path, flags,
         resolve(write_config(tmp_path, SMALL), *flags)
 
 
-def test_flashinfer_verifies_drafts_only_where_it_reads_the_right_keys(tmp_path):
+def test_flashinfer_verifies_drafts_only_where_it_reads_the_right_keys():
     refusal = pytest.raises(ValueError, match="Use --attention-backend fa3 or triton")
     with refusal if sglang_is_before_1_0() else contextlib.nullcontext():
-        resolve(write_config(tmp_path, SMALL), "--attention-backend", "flashinfer", *NGRAM)
+        flags = SimpleNamespace(speculative_algorithm="NGRAM", speculative_eagle_topk=4)
+        check_speculation(flags, ("flashinfer", "flashinfer"))
 
 
 @pytest.mark.parametrize("backend", ["triton", "aiter"])

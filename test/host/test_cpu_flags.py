@@ -64,7 +64,6 @@ def test_what_the_cpu_cannot_do_is_refused_with_the_remedy(tmp_path, config, fla
         "--enable-hierarchical-cache",
         "--enable-memory-saver",
         "--enable-return-routed-experts",
-        "--enable-unified-memory",
         "--kv-canary log",
         "--load-format layered",
         "--use-ray",

@@ -11,7 +11,7 @@ from sglang_cohere.host.version import sglang_is_before_1_0
 from support.emulated_gpu import emulating
 from support.models import COMMAND_R, GPU_SHAPED, WINDOW, write_config, write_model
 from support.parity import ask, assert_parity, errors, prompt
-from support.servers import serving
+from support.servers import FIXED_POOLS, memory_usage, serving
 
 slow = pytest.mark.slow
 OTHERS = [pytest.param(name, marks=slow) for name in ("flashinfer", "fa3", "trtllm_mha", "aiter")]
@@ -35,7 +35,9 @@ def served(request, tmp_path_factory):
         assert "our Triton kernels; joined matrices" in served.server.log
         # SGLang 1.0 keeps aiter off the hybrid pool.
         is_hybrid = request.param != "aiter" or sglang_is_before_1_0()
-        assert ("in sliding layers" in served.server.log) == is_hybrid
+        assert bool(memory_usage(served.server)["token_capacity_swa"]) == is_hybrid
+        is_shared = served.server.get("/server_info")["enable_unified_memory"]
+        assert is_shared == (is_hybrid and not sglang_is_before_1_0())
         yield served
 
 
@@ -107,8 +109,11 @@ def test_triton_would_be_wrong_on_a_tree_of_drafts(tmp_path):
 
 
 @slow
-def test_unified_memory_matches(tmp_path):
-    with emulated(tmp_path, "triton", "--enable-unified-memory") as served:
+@pytest.mark.parametrize("flags", [["--enable-unified-memory"], []], ids=["shared", "fixed"])
+def test_either_kind_of_pool_matches_when_asked_for(tmp_path, monkeypatch, flags):
+    monkeypatch.setenv(*next(iter(FIXED_POOLS.items())))
+    with emulated(tmp_path, "triton", *flags) as served:
+        assert served.server.get("/server_info")["enable_unified_memory"] == bool(flags)
         assert_parity(served, ask(served.server, [prompt(45)], 6, prompt_logprobs=True))
         assert_parity(served, ask(served.server, [prompt(45) + prompt(5)], 2))
 

@@ -9,30 +9,85 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.speed.memory import PeakMemory
+from harness.speed.memory import PeakMemory, anonymous_bytes
+from harness.speed.occupancy import held_at_once
 from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import R7B_EIGHTH, SMALL, write_random_model
 from sglang_cohere.evals.server import serve
+from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.sizing.capacity import Deployment
 from sglang_cohere.sizing.pool_plan import SlidingNeeds
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.names import checkpoint_shapes
 from sglang_cohere.weights.shards import Stage
-from support.models import SEVEN_LAYERS, write_model
+from support.host.resolving import resolve
+from support.models import SEVEN_LAYERS, write_config, write_model
 from support.parity import ask, assert_parity, prompt
-from support.servers import CHUNK, serving
+from support.servers import CHUNK, FIXED_POOLS, memory_usage, serving
 from support.warm_launcher import COLD
 
-
-def memory_usage(server):
-    return server.get("/server_info")["internal_states"][0]["memory_usage"]
+shared_only = pytest.mark.skipif(sglang_is_before_1_0(), reason="needs SGLang 1.0's unified memory")
 
 
-def test_short_requests_fit_nine_tenths_of_a_plain_pool(plain):
-    usage = memory_usage(plain.server)
+@shared_only
+def test_one_server_holds_many_long_requests_and_then_many_short_ones(tmp_path):
+    config = {**SMALL, "sliding_window": 256, "max_position_embeddings": 8192}
+    flags = ["--max-total-tokens", 8192, "--chunked-prefill-size", 128]
+    with serving(write_model(tmp_path, config), "float32", *flags) as served:
+        server = served.server
+        plain_tokens = memory_usage(server)["kvcache"] * 2**30 / (4 * 2 * 48 * 4)
+        assert held_at_once(server, 2048, 10, seed=0) >= 2.5 * (plain_tokens // 2048)
+        assert held_at_once(server, 200, 40, seed=1) >= 0.95 * (plain_tokens // 216)
+        assert held_at_once(server, 2048, 10, seed=2) >= 2.5 * (plain_tokens // 2048)
+        ids = prompt(int(plain_tokens) + 500)
+        assert_parity(served, ask(server, [ids, prompt(30)], 4))
+
+
+def test_resident_memory_follows_what_the_cache_holds(tmp_path):
+    # A token takes 16 KiB, so one context takes 2 GiB.
+    config = {**SMALL, "sliding_window": 4096, "max_position_embeddings": 131072, "head_dim": 256}
+    with serve(write_model(tmp_path, config), "--dtype", "float32") as server:
+        assert memory_usage(server)["kvcache"] > 2
+        server.generate(prompt(500), 1)
+        server.flush_cache()
+        idle = anonymous_bytes(server.pid)
+        assert idle < 2**31
+        server.generate([prompt(500, seed) for seed in range(32)], 1)
+        held = 32 * 500 * 2**14
+        assert 0.85 * held < anonymous_bytes(server.pid) - idle < 1.3 * held
+        if not sglang_is_before_1_0():
+            server.flush_cache()
+            server.generate(prompt(5), 1)
+            assert anonymous_bytes(server.pid) - idle < 0.2 * held
+
+
+@shared_only
+@pytest.mark.parametrize(
+    ("flags", "is_shared"),
+    [
+        ([], True),
+        (["--speculative-algorithm", "NGRAM", "--max-running-requests", 2], True),
+        (["--swa-full-tokens-ratio", 0.5], False),
+        (["--disable-hybrid-swa-memory"], False),
+        (["--pp-size", 2], False),
+    ],
+)
+def test_flags_that_need_fixed_pools_get_them(tmp_path, flags, is_shared):
+    assert resolve(write_config(tmp_path, SMALL), *flags)["shares_kv"] == is_shared
+
+
+def test_shared_budget_is_refused_by_name_where_it_cannot_be_had(tmp_path):
+    with pytest.raises(ValueError, match="--enable-unified-memory"):
+        resolve(write_config(tmp_path, SMALL), "--enable-unified-memory", "--pp-size", 2)
+
+
+def test_fixed_pools_give_short_requests_nine_tenths_of_a_plain_pool(tmp_path):
+    with serving(write_model(tmp_path, SMALL), "float32", env=FIXED_POOLS) as served:
+        usage = memory_usage(served.server)
+        (gain,) = re.findall(r"\(([\d.]+)x\) with --max-running-requests 1 ", served.server.log)
+        assert_parity(served, ask(served.server, [prompt(40)]))
     plain_pool = (usage["token_capacity"] + 3 * usage["token_capacity_swa"]) / 4
     assert 0.9 <= usage["token_capacity_swa"] / plain_pool < 0.91
-    (gain,) = re.findall(r"\(([\d.]+)x\) with --max-running-requests 1 ", plain.server.log)
     # The most is for all of the sliding pool's bytes to go to the global pool.
     assert 2 < float(gain) <= round(4 * plain_pool / usage["token_capacity"], 1)
 
@@ -44,7 +99,7 @@ def test_default_request_limit_keeps_the_table_of_slots_small(plain):
 def test_request_limit_sizes_the_sliding_pool_in_windows(tight):
     usage = memory_usage(tight.server)
     windows = 4 * SMALL["sliding_window"]
-    assert usage["token_capacity"] == 2048
+    assert usage["token_capacity"] == 512
     assert windows + CHUNK <= usage["token_capacity_swa"] <= 2 * windows + CHUNK
 
 

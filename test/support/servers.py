@@ -19,6 +19,7 @@ from support.models import COMMAND_A_PLUS, SEVEN_LAYERS, without, write_model
 from support.warm_launcher import COLD, WarmLauncher
 
 CHUNK = 16
+FIXED_POOLS = {"SGLANG_COHERE_SHARED_KV": "0"}
 
 
 @dataclass
@@ -42,6 +43,10 @@ class Served:
         return Reference(self.path, **{**self.overrides, **changes})
 
 
+def memory_usage(server):
+    return server.get("/server_info")["internal_states"][0]["memory_usage"]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _warm_starts():
     environments = [os.environ, {**os.environ, **emulating()}]
@@ -60,7 +65,7 @@ def serving(path, dtype, *flags, env=None, **overrides):
 
 @pytest.fixture(scope="session")
 def tight(tmp_path_factory):
-    """float32, small chunks, mixed batches, a tiny sliding pool, and an old-style config."""
+    """float32, small chunks, mixed batches, a tiny KV pool, and an old-style config."""
     config = {
         **without(SMALL, "sliding_window_pattern"),
         "layer_switch": 3,
@@ -69,7 +74,7 @@ def tight(tmp_path_factory):
     }
     path = write_model(tmp_path_factory.mktemp("tight"), config)
     flags = ["--chunked-prefill-size", CHUNK, "--enable-mixed-chunk", "--max-running-requests", 4]
-    flags += ["--max-total-tokens", 2048]
+    flags += ["--max-total-tokens", 512]
     kinds = [SLIDING, SLIDING, GLOBAL, SLIDING]
     env = {"SGLANG_SWA_EVICTION_INTERVAL": "4"}
     with serving(path, "float32", *flags, env=env, layer_types=kinds) as served:

@@ -40,6 +40,18 @@ def test_plan_fills_the_memory_and_one_more_request_would_not_fit(plan):
     assert found["flags"][2:4] == ["--context-length", "32768"]
 
 
+def test_default_holds_as_many_as_the_flags_only_where_the_layers_share_a_budget(plan):
+    flags = ["--memory", 80, "--length", 32768]
+    found, staged = (
+        plan(COMMAND_R7B, *flags),
+        plan(COMMAND_R7B, *flags, "--devices", 2, "--pp-size", 2),
+    )
+    assert (found["requests"], found["requests_in_a_plain_pool"]) == (38, 13)
+    assert found["requests_by_default"] == (17 if sglang_is_before_1_0() else 38)
+    gain = staged["requests_by_default"] / staged["requests_in_a_plain_pool"]
+    assert gain == pytest.approx(1.3, abs=0.05)
+
+
 def test_model_too_large_says_so_and_exits_with_1(tmp_path, capsys):
     assert run(["plan", str(write_config(tmp_path, COMMAND_A)), "--memory", "80"]) == 1
     assert "Not one request of 131,072 tokens fits" in capsys.readouterr().out

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from harness.soak.model import ADAPTERS, SoakModel
-from harness.soak.traffic import GLOBAL_POOL, SLIDING_POOL, Traffic
+from harness.soak.traffic import POOL_TOKENS, Traffic
 from sglang_cohere.evals.results import write_result
 from sglang_cohere.evals.server import Server, serve
 
@@ -26,8 +26,7 @@ _MIN_MINUTES_FOR_MEMORY = 10
 _FULL = 0.9
 _FLAGS = {
     "--dtype": "float32",
-    "--max-total-tokens": GLOBAL_POOL,
-    "--swa-full-tokens-ratio": SLIDING_POOL / GLOBAL_POOL,
+    "--max-total-tokens": POOL_TOKENS,
     "--chunked-prefill-size": 128,
     "--schedule-conservativeness": 0.1,
     "--max-loras-per-batch": 3,
@@ -65,12 +64,14 @@ def soak(server: Server, traffic: Traffic, minutes: float) -> dict[str, Any]:
     for client in clients:
         client.start()
     memory = []
+    is_shared = server.get("/server_info")["enable_unified_memory"]
     filled = {"global": 0, "sliding": 0}
     try:
         while not stop.wait(0.5) and time.monotonic() < end:
             memory.append(_resident_bytes(server))
             used = _gauges(server, "full_token_usage", "swa_token_usage")
-            if max(used) > _FULL:
+            # Where the layers share a budget, each share is of the whole.
+            if (sum(used) if is_shared else max(used)) > _FULL:
                 filled["global" if used[0] > used[1] else "sliding"] += 1
         stop.set()
         for client in clients:
@@ -99,13 +100,15 @@ def faults_of(result: dict[str, Any]) -> list[str]:
 def _held_slots(server: Server) -> list[float]:
     """The slots still held in each pool, with no request running and an empty prefix cache."""
     server.flush_cache()
-    sizes = _gauges(server, "max_total_num_tokens", "max_total_num_tokens_swa")
     for _ in range(40):  # An idle scheduler renews its gauges every 30 seconds.
-        free = _gauges(server, "kv_available_tokens", "swa_available_tokens")
-        if free == sizes:
+        held = [
+            sum(_gauges(server, f"{pool}_used_tokens", f"{pool}_evictable_tokens"))
+            for pool in ("kv", "swa")
+        ]
+        if not any(held):
             break
         time.sleep(1)
-    return [size - count for size, count in zip(sizes, free, strict=True)]
+    return held
 
 
 def _gauges(server: Server, *names: str) -> list[float]:

@@ -12,8 +12,7 @@ import requests
 from harness.soak.model import ADAPTERS, CONTEXT, WINDOW, SoakModel
 from sglang_cohere.evals.pictures import data_url, picture
 
-GLOBAL_POOL = 2000
-SLIDING_POOL = 800
+POOL_TOKENS = 1200
 LARGEST_ERROR = 1e-3
 # Far longer than a full queue takes to drain.
 _HANG_SECONDS = 180
@@ -25,7 +24,7 @@ _BAD: tuple[dict[str, Any], ...] = (
     {"input_ids": [5, 10**6]},
     {"input_ids": [5] * CONTEXT},
     # This prompt fits the context, but never the pool.
-    {"input_ids": [5] * (GLOBAL_POOL + 1)},
+    {"input_ids": [5] * (CONTEXT - 200)},
     {"input_embeds": [[0.5]]},
     {"text": "a", "lora_path": "absent"},
     {"text": "<|IMG_PATCH|>", "image_data": data_url(b"not an image")},
@@ -34,7 +33,7 @@ _BAD: tuple[dict[str, Any], ...] = (
 
 
 class Traffic:
-    """Short and long requests take turns, so that each pool gets to fill first."""
+    """Short and long requests take turns, so that each kind of layer gets to fill the memory."""
 
     def __init__(self, url: str, model: SoakModel, checked_share: float) -> None:
         self._url = f"{url}/generate"

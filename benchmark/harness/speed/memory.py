@@ -11,6 +11,12 @@ import psutil
 _INTERVAL_SECONDS = 0.5
 
 
+def anonymous_bytes(launcher: int) -> int:
+    """What a server's processes hold now. A page that they share counts once."""
+    root = psutil.Process(launcher)
+    return _total([root, *root.children(recursive=True)], "smaps_rollup", "Pss_Anon")
+
+
 class PeakMemory:
     """The most that this process's new descendants held at once.
 
@@ -61,12 +67,7 @@ class PeakMemory:
         self._repeated_bytes = self._total("smaps_rollup", "Anonymous") - own
 
     def _total(self, file: str, fields: str) -> int:
-        kibibytes = 0
-        for process in self._processes() if self._fixed is None else self._fixed:
-            with contextlib.suppress(OSError):
-                text = Path(f"/proc/{process.pid}/{file}").read_text()
-                kibibytes += sum(map(int, re.findall(rf"(?:{fields}):\s+(\d+)", text)))
-        return kibibytes * 1024
+        return _total(self._processes() if self._fixed is None else self._fixed, file, fields)
 
     def _processes(self) -> list[psutil.Process]:
         found = []
@@ -74,3 +75,12 @@ class PeakMemory:
             with contextlib.suppress(psutil.NoSuchProcess):
                 found += [child, *child.children(recursive=True)]
         return found
+
+
+def _total(processes: list[psutil.Process], file: str, fields: str) -> int:
+    kibibytes = 0
+    for process in processes:
+        with contextlib.suppress(OSError):
+            text = Path(f"/proc/{process.pid}/{file}").read_text()
+            kibibytes += sum(map(int, re.findall(rf"(?:{fields}):\s+(\d+)", text)))
+    return kibibytes * 1024

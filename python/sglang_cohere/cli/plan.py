@@ -87,6 +87,10 @@ def _as_text(plan: Mapping[str, Any]) -> str:
         f"Requests of {plan['length']:,} tokens that fit at once: {plan['requests']:,} "
         f"({plan['requests_in_a_plain_pool']:,} if every layer kept every token)"
     )
+    if plan["requests_by_default"] >= plan["requests"]:
+        lines.append("As many fit without the two --max flags below, and then more short ones do.")
+    else:
+        lines.append(f"Without the two --max flags below, {plan['requests_by_default']:,} fit.")
     if (with_aiter := plan.get("requests_with_aiter", plan["requests"])) < plan["requests"]:
         lines.append(
             f"On AMD's GPUs that needs --attention-backend triton. Their default, aiter, fits "

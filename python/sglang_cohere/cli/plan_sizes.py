@@ -7,8 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.host.model.windows import keeps_hybrid_pool, window_arguments
-from sglang_cohere.sizing.capacity import GIB, Deployment, Widths, gpu_reserve
+from sglang_cohere.host.model.windows import keeps_hybrid_pool, keeps_shared_pool, window_arguments
+from sglang_cohere.sizing.capacity import (
+    CPU_POOL_SHARE,
+    CPU_REQUESTS,
+    GIB,
+    Deployment,
+    Widths,
+    cpu_pool_tokens,
+    gpu_reserve,
+)
 from sglang_cohere.sizing.pool_plan import SlidingNeeds
 from sglang_cohere.spec import ModelSpec, parse_spec
 from sglang_cohere.weights.config_file import read_config
@@ -34,6 +42,7 @@ def make_plan(args: argparse.Namespace) -> dict[str, Any]:
         "length": length,
         "requests": requests,
         "requests_in_a_plain_pool": deployment.requests_that_fit(length, room, plain=True),
+        "requests_by_default": _requests_by_default(args, deployment, room, length),
         "device_bytes": int(memory * GIB),
         "reserved_bytes": int(reserve * GIB),
         "weight_bytes": max(map(deployment.weight_bytes, stages)),
@@ -71,7 +80,16 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
         kv_bytes=1 if args.kv_cache_dtype else 2,
         widths=_widths(args, spec, config),
         hybrid_pool=keeps_hybrid_pool(args.attention_backend),
+        shared_pool=keeps_shared_pool(args.attention_backend) and args.pp_size == 1,
     )
+
+
+def _requests_by_default(args: argparse.Namespace, plan: Deployment, room: int, length: int) -> int:
+    free = room - max(map(plan.weight_bytes, plan.stages))
+    if not args.cpu:
+        return plan.requests_by_default(length, free, None)
+    tokens = cpu_pool_tokens(max(length, plan.spec.context_length))
+    return min(plan.requests_by_default(length, int(free * CPU_POOL_SHARE), tokens), CPU_REQUESTS)
 
 
 def _widths(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, Any]) -> Widths:

@@ -16,6 +16,7 @@ FACTOR_DTYPES = DTYPES | {torch.float8_e4m3fn: 3, torch.int8: 5}
 INTEGER_DTYPES = {8: 5, 4: 6, 5: 7, 6: 8}
 TABLE_DTYPE = 9
 FINE_TABLE_DTYPE = 10
+_KEPT_SIZES = 16
 
 
 class Epilogue(enum.IntEnum):
@@ -161,6 +162,11 @@ class Library:
     def bind(self, name: str, *arguments: object, keep: object) -> Callable[[], None]:
         """A call to make later. It holds on to `keep`, whose memory the arguments point to."""
         return lambda _=keep: self.call(name, *arguments)  # type: ignore[misc]
+
+
+def size_class(tokens: int) -> int:
+    """The key under which a bound call is kept. Drafts change a step's size all the time."""
+    return min(tokens, _KEPT_SIZES + 1)
 
 
 def rows_of(

@@ -9,6 +9,7 @@ ARCHITECTURES = {
     "CohereForCausalLM": "cohere2",
     "Cohere2ForCausalLM": "cohere2",
     "Cohere2MoeForCausalLM": "cohere2",
+    "EagleCohereForCausalLM": "eagle",
     "Cohere2VisionForConditionalGeneration": "vision",
     "AyaVisionForConditionalGeneration": "vision",
 }

@@ -77,6 +77,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     Need.EVERY_LAUNCH: (
         Hook("step", "handle_model_source_paths", "launch.checkpoint_files:prepare_files"),
         Hook("step", "handle_speculative_decoding", "scheduler.speculation:draft_chains"),
+        Hook("step", "handle_speculative_decoding", "scheduler.speculation:read_speculators_draft",
+             ">=1"),
         Hook("step", "handle_load_format", "launch.quantization:choose_load_format"),
         Hook("step", "handle_page_major_kv_layout", "scheduler.shared_pool:share_by_default",
              ">=1"),
@@ -124,6 +126,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     Need.MODEL: (
         Hook("before", f"{_LOADER}._get_all_weights(self, model_config, model)",
              "launch.checkpoint_files:list_files"),
+        Hook("after", "mem_cache.kv.routed_cache.RoutedKVCache.__init__(self, *, arena)",
+             "scheduler.shared_pool:report_bytes", ">=1"),
         Hook("after", "managers.schedule_batch.ScheduleBatch.prepare_for_extend(self)",
              "scheduler.embeddings:place_embeddings"),
         Hook("around", "model_executor.model_runner.ModelRunner.sample(self, logits_output)",
@@ -221,6 +225,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("step", "handle_missing_default_values", "cpu.defaults:default_device"),
         Hook("step", "handle_missing_default_values", "cpu.refusals:refuse_gpu_flags"),
         Hook("step", "handle_cpu_backends", "cpu.defaults:default_backends"),
+        Hook("step", "handle_speculative_decoding", "drafting.flags:prepare_drafts"),
         Hook("replace", "utils.numa_utils.init_threads_binding(*, numa_index, world_size)",
              "cpu.defaults:share_cores"),
         Hook("replace", "distributed.bootstrap._init_cpu_threads_env()",
@@ -243,9 +248,11 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "cpu.refusals:refuse_release"),
         Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
              "req_to_token, start_offset, end_offset, out_cache_loc)",
-             "cpu.speculation:record_draft_slots"),
+             "drafting.hooks:record_draft_slots"),
         Hook("replace", "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup(self)",
-             "cpu.speculation:skip_slot_mover"),
+             "drafting.hooks:skip_slot_mover"),
+        Hook("around", "mem_cache.memory_pool.MHATokenToKVPool._create_buffers(self)",
+             "cpu.kv_access:commit_on_use"),
         _ROOM_FOR_DRAFTS,
         Hook("after", "model_executor.forward_batch_info.ForwardBatch.init_new(cls, batch)",
              "cpu.seeds:note_seeds"),
@@ -255,6 +262,10 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "cpu.seeds:vary_seed", "<1"),
     ),
     Need.CPU_SCHEDULER: (
+        Hook("before", f"{_SCHEDULER}._handle_generate_request(self, recv_req)",
+             "drafting.hooks:hide_min_p", ">=1"),
+        Hook("before", f"{_SCHEDULER}.init_req_max_new_tokens(self, req)",
+             "drafting.hooks:restore_min_p", ">=1"),
         Hook("override", "layers.sampler.Sampler._sample_from_probs(self, probs, sampling_info, "
              "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),
         Hook("override", "layers.sampler.Sampler._sample_from_logprobs(self, logprobs, "

@@ -102,6 +102,8 @@ class CohereForCausalLM(ServedModel):
     def set_eagle3_layers_to_capture(self, layer_ids: Sequence[int] | None = None) -> None:
         self.model.captured_layers = captured_layers(self.runtime.stage, layer_ids)
 
+    set_dflash_layers_to_capture = set_eagle3_layers_to_capture
+
 
 class Cohere2ForCausalLM(CohereForCausalLM):
     """Command R7B and A. The spec says which layers slide and which are rotary."""

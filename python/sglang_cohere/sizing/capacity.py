@@ -14,6 +14,10 @@ QUANTISED_BITS = {"int8": 8.125, "int5": 5.25, "int4": 4.25, "fp8": 8.0}
 _INT4_HEAD_BITS = 5.25
 # SGLang's own ceiling on running requests.
 MAX_REQUESTS = 4096
+# On a CPU, a batch larger than this adds no throughput.
+CPU_REQUESTS = 128
+# A CPU's default KV pool takes at most this share of the memory that the weights leave.
+CPU_POOL_SHARE = 0.5
 _WHOLE_ON_EACH_RANK = ("mlp.gate.weight", "position_embedding.weight")
 
 
@@ -56,6 +60,11 @@ def weight_bytes(spec: ModelSpec, ranks: int, stage: Stage, widths: Widths) -> i
     return round(bits / 8)
 
 
+def cpu_pool_tokens(context: int) -> int:
+    """The most tokens that a CPU's default KV pool is sized for."""
+    return max(4 * context, 32768)
+
+
 def gpu_reserve(
     spec: ModelSpec, memory: float, chunk_tokens: int, context: int, backend: str | None = None
 ) -> float:
@@ -83,6 +92,8 @@ class Deployment:
     widths: Widths = field(default_factory=Widths)
     hybrid_pool: bool = True
     """False where the attention backend makes sliding layers keep every token."""
+    shared_pool: bool = False
+    """Whether the two kinds of layer draw on one budget."""
 
     @property
     def has_two_pools(self) -> bool:
@@ -113,12 +124,33 @@ class Deployment:
 
         return min(map(requests_in, self.stages))
 
+    def requests_by_default(self, length: int, kv_bytes: int, most_tokens: int | None) -> int:
+        """The requests that the KV cache holds when no flag sizes it."""
+
+        def requests_in(stage: Stage) -> int:
+            if not self.has_two_pools:
+                tokens = kv_bytes // (len(stage.layers) * self._layer_token_bytes)
+                return min(tokens, most_tokens or tokens) // length
+            pools = self._pools(stage, None)
+            tokens = pools.global_tokens(kv_bytes)
+            tokens = min(tokens, most_tokens or tokens)
+
+            def is_too_many(requests: int) -> bool:
+                if self.shared_pool:
+                    return self.cache_bytes(stage, requests, length) > pools.total_bytes(tokens)
+                sliding = self.sliding_tokens(requests, length)
+                return requests * length > tokens or sliding > pools.sliding_tokens(tokens)
+
+            return bisect.bisect_left(range(1, MAX_REQUESTS + 1), True, key=is_too_many)
+
+        return min(map(requests_in, self.stages))
+
     @property
     def _layer_token_bytes(self) -> int:
         heads = Shard.of(self.spec, 0, self.ranks).kv_heads
         return 2 * len(heads) * self.spec.head_dim * self.kv_bytes
 
-    def _pools(self, stage: Stage, requests: int) -> PoolPlan:
+    def _pools(self, stage: Stage, requests: int | None) -> PoolPlan:
         each = self._layer_token_bytes
         sliding = sum(s.sliding_layers for s in self.stages)
         ratio = short_request_ratio(len(self.spec.layers) - sliding, sliding)

@@ -21,6 +21,7 @@ from sglang_cohere.spec.vision import VisionSpec, parse_vision
 SLIDING = "sliding_attention"
 GLOBAL = "full_attention"
 _MODEL_TYPES = ("cohere", "cohere2", "cohere2_moe")
+_EAGLE_HEAD = "EagleCohereForCausalLM"
 _VISION_TYPES = ("cohere2_vision", "aya_vision")
 
 # What transformers assumes for a missing key.
@@ -80,6 +81,8 @@ class ModelSpec:
     tied_head: bool
     experts: ExpertsSpec | None = None
     vision: VisionSpec | None = None
+    is_eagle_head: bool = False
+    """Such a draft reads another model's final states, and uses its embedding and head."""
 
     def experts_in(self, layer: int) -> ExpertsSpec | None:
         return None if self.experts and layer in self.experts.dense_layers else self.experts
@@ -168,6 +171,10 @@ def parse_spec(config: Config) -> ModelSpec:
     if head_dim % 2:
         raise ConfigError(f"config.json gives a head_dim of {head_dim}; rotary needs an even one.")
 
+    is_eagle_head = _EAGLE_HEAD in str(config.get("architectures"))
+    if is_eagle_head and (model_type == "cohere2_moe" or "layer_types" in config):
+        # Its layers are dense and of the kinds that it lists, whichever type it names.
+        model_type = config["model_type"] = "cohere2"
     experts = parse_experts(config) if model_type == "cohere2_moe" else None
     is_rms = "rms_norm_eps" in config
     positions = read_count(config, "max_position_embeddings")
@@ -194,6 +201,7 @@ def parse_spec(config: Config) -> ModelSpec:
         vision=parse_vision(outer, hidden_size)
         if outer.get("model_type") in _VISION_TYPES
         else None,
+        is_eagle_head=is_eagle_head,
     )
 
 

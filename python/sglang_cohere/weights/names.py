@@ -28,7 +28,11 @@ def checkpoint_shapes(spec: ModelSpec) -> Shapes:
         layer = _layer_shapes(spec, index)
         shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
     shapes["model.norm.weight"] = (spec.hidden_size,)
-    if not spec.tied_head:
+    if spec.is_eagle_head:
+        del shapes[EMBEDDING]
+        shapes["model.fc.weight"] = (spec.hidden_size, 2 * spec.hidden_size)
+        shapes["model.fc.bias"] = (spec.hidden_size,)
+    elif not spec.tied_head:
         shapes[HEAD] = shapes[EMBEDDING]
     return shapes | (_vision_shapes(spec.vision, spec.hidden_size) if spec.vision else {})
 

@@ -18,6 +18,9 @@ class EmulatedGpu(CpuDeviceMixin, SRTPlatform):
     def get_default_attention_backend(self):
         return "triton"
 
+    def supports_speculative_draft_attention_backend(self, algorithm, backend):
+        return True
+
     def get_torch_profiler_activity_str(self):
         return "CPU"
 

@@ -76,6 +76,9 @@ def _replace_libraries(*_, **__):
         # These have Triton forms, which SGLang takes on Intel's GPUs.
         _fill(f"{_SPECULATION}.spec_tree", _is_xpu=True)
         _fill(f"{_SPECULATION}.reconstruct_tree", _is_xpu=True)
+    if get_spec().speculative_algorithm == "DFLASH":
+        # It passes a CPU's stream, which PyTorch refuses before `_OnCpu` is asked.
+        torch.Tensor.record_stream = lambda *_: None
     if get_spec().speculative_algorithm == "NGRAM":
         _fill("sglang.srt.speculative.ngram_worker", NgramCorpus=BranchingCorpus)
 

@@ -68,6 +68,7 @@ def _resolve(path, flags, plugin, removed, env):
         "sliding_layers": config.swa_attention_layer_ids if config.is_hybrid_swa else None,
         "backend": resolved.attention_backend,
         "device": resolved.device,
+        "shares_kv": resolved.enable_unified_memory,
         "environment": dict(os.environ),
     }
 

@@ -9,6 +9,7 @@ from sglang.srt.mem_cache.kv.memory.arena import KVArena
 from torch import Tensor
 
 from sglang_cohere.cpu.memory import huge_zeros, release_pages
+from sglang_cohere.sizing.capacity import CPU_REQUESTS
 
 # A copy passes through a buffer of this size, which stays in the cache.
 _MOVE_BYTES = 2**22
@@ -66,6 +67,4 @@ def limit_default_requests(requests: int, _plan: Any, inputs: Any) -> int:
     Why: SGLang zero-fills a row of slots for each of 2,048 requests or more.
     Remove when: a platform can set that default.
     """
-    from sglang_cohere.host.cpu.defaults import RUNNING_REQUESTS
-
-    return requests if inputs.max_running_requests else min(requests, RUNNING_REQUESTS)
+    return requests if inputs.max_running_requests else min(requests, CPU_REQUESTS)

@@ -7,7 +7,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from torch import Tensor
 
-from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES
+from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES, size_class
 from sglang_cohere.cpu.attention import MAX_HEAD_DIM, BoundAttention, PagedBatch
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.host.cpu.kv_access import layer_cache, slot_translator
@@ -26,7 +26,7 @@ class CpuAttentionBackend(AttentionBackend):
         self._library = active_library()
         self._translators = [slot_translator(runner, sliding) for sliding in (False, True)]
         self._caches: dict[int, tuple[Tensor, Tensor]] = {}
-        self._bound: dict[int, BoundAttention] = {}
+        self._bound: dict[tuple[int, int], BoundAttention] = {}
         self._has_fp8_cache = runner.kv_cache_dtype in FP8_DTYPES
         self._batches: dict[int, PagedBatch] = {}
 
@@ -63,7 +63,7 @@ class CpuAttentionBackend(AttentionBackend):
         batch = (
             self._batches[window] if tails is None else self._batches[window].with_queries(tails)
         )
-        bound = self._bound.get(layer.layer_id)
+        bound = self._bound.get((layer.layer_id, size_class(q.shape[0])))
         if bound is None or bound.queries is not q or bound.out is not out:
             bound = self._bind(q.flatten(1), (k.flatten(1), v.flatten(1)), layer, out)
         bound.run_or_spoil(batch, self._cache_scales(layer))
@@ -81,7 +81,7 @@ class CpuAttentionBackend(AttentionBackend):
         bound = BoundAttention(self._library, q, new, cache, layer.head_dim, layer.scaling, result)
         # Only our blocks give `out`, and they pass the same views step after step.
         if out is not None:
-            self._bound[layer.layer_id] = bound
+            self._bound[layer.layer_id, size_class(len(q))] = bound
         return bound
 
     def _cache_scales(self, layer: Any) -> tuple[float, float]:

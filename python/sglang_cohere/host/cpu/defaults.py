@@ -5,21 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_cohere.host.model.windows import CPU_BACKEND
+from sglang_cohere.sizing.capacity import CPU_POOL_SHARE, CPU_REQUESTS, cpu_pool_tokens
 
 logger = logging.getLogger(__name__)
 
 # SGLang's own reserve is made for a GPU, and would leave Command R7B no KV pool in 24 GB.
 _MEM_FRACTION = 0.95
-# The default KV pool takes at most this share of the memory that the weights leave ...
-_POOL_SHARE = 0.5
-# ... and no more than this many full contexts, or this many tokens if that is more.
-_POOL_CONTEXTS = 4
-_POOL_TOKENS = 32768
 # A CPU's multipliers are saturated well before this, so a longer chunk would only take more
 # memory and make running requests wait longer.
 _CHUNK_TOKENS = 512
-# On a CPU, a batch larger than this adds no throughput.
-RUNNING_REQUESTS = 128
 
 
 def default_device(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -119,18 +113,18 @@ def limit_default_pool(
     given = get_server_args()
     if given.max_total_tokens is not None or given.mem_fraction_static is not None:
         return None
-    tokens = max(_POOL_CONTEXTS * kv_setup.model_config.context_len, _POOL_TOKENS)
+    tokens = cpu_pool_tokens(kv_setup.model_config.context_len)
     logger.info(
         "sglang-cohere leaves half of the free memory to other programs; "
         "--max-total-tokens sets the size of the KV pool."
     )
-    budget_bytes = int(budget_bytes * _POOL_SHARE)
+    budget_bytes = int(budget_bytes * CPU_POOL_SHARE)
     if get_memory().enable_unified_memory:
         # That takes all of its budget, whatever the limit on tokens.
         pools = create_memory_pool_configurator(kv_setup)
         limit = pools.calculate_pool_sizes_from_max_tokens(tokens, kv_setup.page_size)
         table_bytes = torch.int32.itemsize * kv_setup.model_config.context_len
-        table_bytes *= 1 + (given.max_running_requests or RUNNING_REQUESTS)
+        table_bytes *= 1 + (given.max_running_requests or CPU_REQUESTS)
         budget_bytes = min(budget_bytes, limit.unified_memory_pool_bytes + table_bytes)
     return (kv_setup, budget_bytes), {"cap_tokens": min(tokens, cap_tokens or tokens)}
 
@@ -144,7 +138,7 @@ def limit_default_requests(requests: int, *_: Any, **__: Any) -> int:
     """
     from sglang.srt.runtime_context import get_schedule
 
-    return requests if get_schedule().max_running_requests else min(requests, RUNNING_REQUESTS)
+    return requests if get_schedule().max_running_requests else min(requests, CPU_REQUESTS)
 
 
 def _declare_unset(server_args: Any, **defaults: Any) -> None:

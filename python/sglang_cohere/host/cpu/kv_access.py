@@ -1,10 +1,31 @@
-"""The KV pool as an attention backend sees it, on every supported SGLang."""
+"""The KV pool's memory and slots, on every supported SGLang."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sglang_cohere.cpu.memory import huge_zeros
+
+
+def commit_on_use(create: Callable[[Any], None], pool: Any) -> None:
+    """Gives a fixed pool pages that take memory only once they are written.
+
+    Why: SGLang zero-fills the pool, so an idle server pays for all of it.
+    Remove when: a platform can supply a pool's memory.
+    """
+    with _UntouchedZeros():
+        create(pool)
+
+
+class _UntouchedZeros(TorchFunctionMode):
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.zeros and isinstance(args[0], tuple):
+            return huge_zeros(args[0], kwargs["dtype"])
+        return function(*args, **kwargs or {})
 
 
 def slot_translator(runner: Any, sliding: bool) -> Callable[[Tensor], Tensor] | None:
@@ -13,11 +34,13 @@ def slot_translator(runner: Any, sliding: bool) -> Callable[[Tensor], Tensor] | 
     if hasattr(runner, "runner_ids"):
         from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
-        if sliding and pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW):
-            return functools.partial(runner.runner_ids.ids_in, IdSpaceKind.SLIDING_WINDOW)
-        if runner.runner_ids.is_translating:
-            return functools.partial(runner.runner_ids.ids_in, IdSpaceKind.FULL)
-        return None
+        ids = runner.runner_ids
+        slides = sliding and pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)
+        kind = IdSpaceKind.SLIDING_WINDOW if slides else IdSpaceKind.FULL
+        if ids.is_translating and runner.page_size == 1:
+            # SGLang's general form takes a dozen operations.
+            return functools.partial(ids.space(kind).table.index_select, 0)
+        return functools.partial(ids.ids_in, kind) if slides or ids.is_translating else None
 
     from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 

@@ -53,7 +53,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         register_sampler_backend("pytorch", _create_sampler)
 
     def get_speculative_worker_cls(self, algorithm: str) -> type | None:
-        from sglang_cohere.host.cpu.ngram_worker import ChainWorker
+        from sglang_cohere.host.drafting.worker import ChainWorker
 
         return ChainWorker if algorithm == "NGRAM" else None
 

@@ -38,13 +38,18 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
     require_attached()
     server_args._cohere_plugin = LoadsPluginsOnArrival()
     spec = spec_of(model_config.hf_config)
+    if spec.is_eagle_head:
+        raise ValueError(
+            "This checkpoint is an EAGLE head, which only drafts. Serve the model that it was made "
+            "for, with --speculative-algorithm EAGLE and this as --speculative-draft-model-path."
+        )
     flags = resolving_view(server_args)
     backends = attention_backends_of(flags)
     Shard.of(spec, rank=0, ranks=flags.tp_size, expert_groups=flags.ep_size or 1)
     _refuse_what_the_model_lacks(flags)
     _check_stages(server_args, spec, flags.pp_size)
     if CPU_BACKEND in backends:
-        _refuse_what_the_cpu_lacks(flags, model_config.quantization)
+        _refuse_what_the_cpu_lacks(model_config.quantization)
     if (method := quantization_of(model_config.hf_config)) and set(backends) != {CPU_BACKEND}:
         raise ValueError(
             f"--quantization {method} runs only on a CPU, with the {CPU_BACKEND} attention "
@@ -106,23 +111,12 @@ def _check_stages(server_args: Any, spec: ModelSpec, count: int) -> None:
         _drop_hybrid_pool(server_args, "a pipeline stage has only one kind of layer")
 
 
-def _refuse_what_the_cpu_lacks(flags: Any, quantization: str | None) -> None:
+def _refuse_what_the_cpu_lacks(quantization: str | None) -> None:
     if quantization:
         raise ValueError(
             f"A CPU cannot quantise to {quantization} while loading. Use --quantization int8, "
             "int5 or int4, or a checkpoint that is quantised already."
         )
-    if flags.speculative_algorithm not in (None, "NGRAM"):
-        raise ValueError("On a CPU, the only --speculative-algorithm is NGRAM.")
-    if flags.speculative_ngram_external_corpus_path:
-        raise ValueError(
-            "On a CPU, drafts come from the request itself. Put the text in the prompt, and drop "
-            "--speculative-ngram-external-corpus-path."
-        )
-    if flags.speculative_algorithm and (flags.page_size or 1) > 1:
-        raise ValueError("On a CPU, NGRAM needs --page-size 1.")
-    if flags.speculative_algorithm and flags.enable_watermark:
-        raise ValueError("On a CPU, use only one of --enable-watermark and NGRAM.")
 
 
 def _keep_window(server_args: Any, backends: tuple[str, str]) -> None:

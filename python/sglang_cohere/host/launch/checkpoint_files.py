@@ -25,6 +25,7 @@ def prepare_files(server_args: Any, previous: Callable[[Any], None]) -> None:
     check_settings_files(Path(server_args.model_path))
     previous(server_args)
     _stand_in_for_gguf(server_args)
+    _stand_in_for_draft(server_args)
 
 
 def _stand_in_for_gguf(server_args: Any) -> None:
@@ -51,6 +52,18 @@ def _stand_in_for_gguf(server_args: Any) -> None:
         load_format="auto" if flags.load_format == "gguf" else flags.load_format,
         quantization=None if flags.quantization == "gguf" else flags.quantization,
     )
+
+
+def _stand_in_for_draft(server_args: Any) -> None:
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    path = resolving_view(server_args).speculative_draft_model_path
+    if path and is_cohere_gguf(Path(path)):
+        from sglang_cohere.weights.gguf.folder import ensure_folder
+
+        folder = str(ensure_folder(Path(path), False))
+        declare_resolution(server_args, __name__, speculative_draft_model_path=folder)
 
 
 def read_weights(stock: Callable[..., Any], loader: Any, source: Any, **options: Any) -> Any:

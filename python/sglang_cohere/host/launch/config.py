@@ -31,6 +31,7 @@ def settle_config(derive: Callable[..., None], model_config: Any, requested: int
     # SGLang has put a vision model's top-level overrides on the outer config only.
     text = config.get("text_config") or {}
     model_config.hf_text_config.update({key: text[key] for key in overrides if key in text})
+    model_config.hf_config.is_draft = model_config.is_draft_model
     model_config.hf_config.stated_context_length = spec.context_length
     if requested and spec.rotary_only_in_window:
         spec = _covering(spec, requested)

@@ -1,6 +1,7 @@
 """Decides who applies a quantisation: our CPU kernels, or one of SGLang's methods."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ from sglang_cohere.weights.text_files import read_object
 
 if TYPE_CHECKING:
     from sglang_cohere.weights.formats.reader import Reader
+
+logger = logging.getLogger(__name__)
 
 METHODS = ("int8", "int5", "int4")
 
@@ -50,6 +53,11 @@ def choose_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
     if model_config.model_impl not in OUR_IMPLEMENTATIONS:
         _refuse_for_other_classes(model_config)
     if flag in METHODS:
+        if flag != "int8" and spec_of(config).is_eagle_head:
+            logger.info(
+                "sglang-cohere rounds the EAGLE head to int8: it cannot read a passage alone."
+            )
+            flag = "int8"
         config.packed_quantization = flag
         model_config.quantization = None
     if settings := config.checkpoint_quantization:

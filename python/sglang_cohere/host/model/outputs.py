@@ -48,7 +48,7 @@ def wanted_tails(batch: Any) -> list[int] | None:
 
 
 def captured_layers(stage: Stage, named: Sequence[int] | None) -> list[int]:
-    """The layers whose results an EAGLE3 draft reads, in the order in which it reads them."""
+    """The layers whose results an EAGLE3 or DFlash draft reads, in the order of reading."""
     count = len(stage.spec.layers)
     # A draft that names none was trained on the inputs of an early, a middle and a late layer.
     layers = sorted((1, count // 2 - 1, count - 4) if named is None else named)

@@ -103,7 +103,7 @@ def current_runtime(spec: ModelSpec, hf_config: Any, quant_config: Any) -> Runti
         dtype, quantization_of(hf_config), reader.name if reader else None, is_deterministic()
     )
     is_packed = set(backends) == {CPU_BACKEND}
-    lora = bool(get_lora().enable_lora)
+    lora = bool(get_lora().enable_lora) and not (is_packed and hf_config.is_draft)
     return Runtime(
         shard=shard,
         stage=stage_of(spec, parallel.pp_rank, parallel.pp_size),

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,7 @@ def share_by_default(server_args: Any, previous: Callable[[Any], None]) -> None:
         if obstacle := obstacle or _wish_for_fixed_pools(flags):
             logger.info("sglang-cohere keeps a fixed KV pool for each kind of layer: %s.", obstacle)
         else:
+            logger.info("sglang-cohere gives the sliding and the global layers one KV budget.")
             declare_resolution(server_args, __name__, enable_unified_memory=True)
     if spec and not obstacle and not flags._swa_full_tokens_ratio_explicitly_set:
         ratio = _sliding_ratio(flags, spec, backends)
@@ -83,6 +85,15 @@ def allow_our_drafts(server_args: Any, previous: Callable[[Any], None]) -> None:
         previous(server_args)
 
 
+def report_bytes(_: None, cache: Any, **__: Any) -> None:
+    """Gives /server_info and the metrics the size of the KV cache, as they have with fixed pools.
+
+    Why: SGLang reports unified memory as 0 GB.
+    Remove when: it reports the arena's size.
+    """
+    cache.mem_usage = cache._arena.total_bytes / 2**30
+
+
 def _is_shared_on_our_cpu(flags: Any) -> bool:
     from sglang.srt.arg_groups.model_override_base import attention_backends_of
 
@@ -102,9 +113,16 @@ def _obstacle(flags: Any, backends: tuple[str, str]) -> str | None:
         "--speculative-algorithm": flags.speculative_algorithm and CPU_BACKEND not in backends,
         f"--kv-cache-dtype {flags.kv_cache_dtype}": flags.kv_cache_dtype not in _PLAIN_CACHE_DTYPES,
         "priority preemption": preempts,
+        "SGLang's benchmark of one batch": _runs_one_batch(),
         "SGLANG_DISABLE_LAZY_COMPACTION": envs.SGLANG_DISABLE_LAZY_COMPACTION.get(),
     }
     return next((name for name, is_present in found.items() if is_present), None)
+
+
+def _runs_one_batch() -> bool:
+    """Its stand-in for the prefix cache lacks what unified memory calls."""
+    program = getattr(sys.modules["__main__"], "__spec__", None)
+    return getattr(program, "name", "").endswith((".model_batch", "one_batch"))
 
 
 def _wish_for_fixed_pools(flags: Any) -> str | None:

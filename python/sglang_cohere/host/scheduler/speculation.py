@@ -1,7 +1,8 @@
-"""Keeps the sliding window right while drafts are verified."""
+"""Fits SGLang's own speculative workers to our models, and keeps their window right."""
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
@@ -38,6 +39,37 @@ def draft_chains(server_args: Any, previous: Callable[[Any], None]) -> None:
         )
         breadths = {f"speculative_ngram_{end}_bfs_breadth": 1 for end in ("min", "max")}
         declare_resolution(server_args, "sglang-cohere", **breadths)
+    previous(server_args)
+
+
+def read_speculators_draft(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Gives SGLang a copy, in its own layout, of a DFlash draft for one of our models.
+
+    Why: the speculators library saved North's draft, and of its files SGLang reads only DSpark.
+    Remove when: SGLang reads that library's DFlash files.
+    """
+    from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    flags = resolving_view(server_args)
+    target = model_config_of(server_args).hf_config
+    path = flags.speculative_draft_model_path
+    if path and (flags.speculative_algorithm or "").upper() == "DFLASH" and is_ours(target):
+        from huggingface_hub import snapshot_download
+        from transformers import PretrainedConfig
+
+        from sglang_cohere.weights.speculators import ensure_dflash_folder, is_speculators_dflash
+
+        revision = flags.speculative_draft_model_revision
+        if is_speculators_dflash(PretrainedConfig.get_config_dict(path, revision=revision)[0]):
+            if not Path(path).is_dir():
+                wanted = ["*.json", "*.safetensors"]
+                path = snapshot_download(
+                    path, revision=revision, cache_dir=flags.download_dir, allow_patterns=wanted
+                )
+            folder = ensure_dflash_folder(Path(path), len(spec_of(target).layers))
+            logger.info("sglang-cohere has rewritten the draft for SGLang, in %s.", folder)
+            declare_resolution(server_args, __name__, speculative_draft_model_path=str(folder))
     previous(server_args)
 
 

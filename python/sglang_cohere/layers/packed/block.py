@@ -46,7 +46,7 @@ class _Calls(NamedTuple):
 class PackedBlock(nn.Module):
     """Computes what `Block` does, with the residual in float32 and updated in place."""
 
-    _skips_unread_tokens = True
+    skips_unread_tokens = True
 
     def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class PackedBlock(nn.Module):
         self._is_last = index == len(spec.layers) - 1
         self._window = spec.layers[index].window
         self._library = active_library()
-        self._calls: _Calls | None = None
+        self._calls: dict[int, _Calls] = {}
         self.input_layernorm = Norm(spec.norm, spec.hidden_size, dtype=runtime.exact_dtype)
         self.self_attn = AttentionCore(spec, index, runtime, f"{prefix}.self_attn")
         accept_kv_scales(self.self_attn.attn)
@@ -89,13 +89,13 @@ class PackedBlock(nn.Module):
 
     def forward(self, stream: Stream, positions: Tensor, batch: Any) -> Stream:
         work = self._workspace.holding(stream.residual, positions)
-        if self._is_last and self._skips_unread_tokens and (tails := wanted_tails(batch)):
+        if self._is_last and self.skips_unread_tokens and (tails := wanted_tails(batch)):
             return Stream(self._forward_tails(work, batch, tails))
-        calls = self._calls
+        calls = self._calls.get(work.size_class)
         if calls is None or calls.work is not work:
             project = self._projection(work, self._all_parts)
             calls = _Calls(work, project, self.self_attn.attn, self._update(work))
-            self._calls = calls
+            self._calls[work.size_class] = calls
         calls.project()
         # The layer's own `forward` only prepares for CUDA graphs before it calls this.
         get_attn_backend().forward(
@@ -180,7 +180,7 @@ class PackedBlock(nn.Module):
     def _load(self, _: nn.Parameter, weight: Any, source: str) -> None:
         """Packs this rank's share straight from the checkpoint, so no unpacked copy is made."""
         mine = self._shard.cut(weight, source, self._head_dim)
-        self._calls = None
+        self._calls.clear()
         if source in self._all_parts:
             self.joined_in.write(mine, source)
         elif source in ("gate", "up"):

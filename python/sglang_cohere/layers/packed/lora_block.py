@@ -25,7 +25,7 @@ class PackedLoraBlock(PackedBlock):
     """SGLang finds linear layers under their usual names, and wraps them. They hold no weights."""
 
     # An adapter's rows are counted over all of a batch's tokens.
-    _skips_unread_tokens = False
+    skips_unread_tokens = False
 
     def __init__(self, spec: ModelSpec, index: int, runtime: Runtime, prefix: str) -> None:
         super().__init__(spec, index, runtime, prefix)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sglang_cohere.cpu.abi import size_class
 from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.cpu.memory import huge_zeros
 from sglang_cohere.host.model.runtime import Runtime
@@ -30,6 +31,7 @@ class Activations(NamedTuple):
     """Used only with LoRA. Otherwise the product applies SwiGLU itself."""
     gate: Tensor
     up: Tensor
+    size_class: int
 
     def for_mlp(self, width: int) -> "Activations":
         """These views narrowed to one layer's MLP. An MoE model's layers differ in that width."""
@@ -62,13 +64,16 @@ class Workspace:
         self._current = self.views(1)
 
     def holding(self, x: Tensor, positions: Tensor) -> Activations:
-        """Views that hold these values. They stay the same while the number of tokens does."""
+        """Views that hold these values. They stay the same for the same number of tokens."""
         work = self._current
         if x is not work.x:
             if len(x) != len(work.x):
                 if len(x) > len(self._x):
                     self._reserve(2 * len(x))  # Pages that stay untouched take no memory.
-                work = self._current = self.views(len(x))
+                work = self._kept.get(size_class(len(x)), work)
+                if len(x) != len(work.x):
+                    work = self._kept[size_class(len(x))] = self.views(len(x))
+                self._current = work
             work.x.copy_(x)
             work.positions.copy_(positions)
         return work
@@ -83,9 +88,13 @@ class Workspace:
         x = self._x[:tokens]
         positions = self._positions[:tokens]
         (gate, up) = gate_up.tensor_split(2, 1)
-        return Activations(x, positions, qkv, q, k, v, joined, attended, mlp, gate_up, gate, up)
+        size = size_class(tokens)
+        return Activations(
+            x, positions, qkv, q, k, v, joined, attended, mlp, gate_up, gate, up, size
+        )
 
     def _reserve(self, tokens: int) -> None:
+        self._kept: dict[int, Activations] = {}
         self._x = huge_zeros((tokens, self._widths[0]), torch.float32)
         self._positions = huge_zeros((tokens,), torch.int64)
         self._qkv = huge_zeros((tokens, sum(self._widths[1:])), torch.float32)

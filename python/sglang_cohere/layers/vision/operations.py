@@ -33,6 +33,12 @@ class Operations:
         """A linear layer that takes this rank's share of the inputs, and sums the ranks."""
         return self._linear(RowParallelLinear, inputs, outputs, name, Epilogue.STORE)
 
+    def whole(self, inputs: int, outputs: int, name: str) -> Any:
+        """A linear layer that shares the work among the ranks, and gives each the whole result."""
+        layer = self.row_parallel(inputs, outputs, name)
+        layer.input_is_parallel = False
+        return layer
+
     def norm(self, width: int, eps: float) -> nn.Module:
         return nn.LayerNorm(width, eps, dtype=self.runtime.exact_dtype)
 

@@ -7,21 +7,16 @@ import pytest
 import torch
 
 from sglang_cohere.evals.random_model import SMALL
+from support.drafts import assert_greedy, few_likely_tokens
 from support.models import WINDOW, write_model
-from support.parity import ask, assert_parity, prompt
+from support.parity import ask, prompt
 from support.servers import CHUNK, serving
 
 
 @pytest.fixture(scope="module")
 def drafting(tmp_path_factory):
-    def make_repetitive(tensors):
-        # With few likely tokens the model repeats itself often, but not always.
-        tensors["lm_head.weight"][:20] = 0
-        tensors["lm_head.weight"][23:] = 0
-        tensors["lm_head.weight"] *= 8
-
     config = {**SMALL, "tie_word_embeddings": False}
-    path = write_model(tmp_path_factory.mktemp("drafting"), config, make_repetitive)
+    path = write_model(tmp_path_factory.mktemp("drafting"), config, few_likely_tokens(3))
     flags = ["--speculative-algorithm", "NGRAM", "--chunked-prefill-size", CHUNK]
     flags += ["--max-running-requests", 4, "--max-total-tokens", 2048]
     with serving(path, "float32", *flags, env={"SGLANG_SWA_EVICTION_INTERVAL": "2"}) as served:
@@ -31,14 +26,6 @@ def drafting(tmp_path_factory):
 def generate(served, ids, fields=None, **sampling):
     body = {"input_ids": ids, "sampling_params": {"ignore_eos": True, **sampling}, **(fields or {})}
     return served.server.post("/generate", body)
-
-
-def assert_greedy(served, replies):
-    for reply in replies:
-        tokens = [token for _, token, _ in reply["output_token_logprobs"]]
-        expected = served.reference.logprobs(reply["prompt"] + tokens[:-1])[-len(tokens) :]
-        assert tokens == expected.argmax(1).tolist()
-    assert_parity(served, replies)
 
 
 def test_greedy_output_and_logprobs_are_unchanged_past_the_window(drafting):

@@ -25,3 +25,22 @@ def skip_slot_mover(pool: Any) -> None:
     Remove when: the pool prepares that kernel on first use.
     """
     pool._kv_copy_config = None
+
+
+def hide_min_p(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
+    """Negates `min_p` while the scheduler checks a request. Our worker can honour it.
+
+    Why: SGLang refuses it beside any drafts, because its GPU kernels that verify them lack it.
+    Remove when: SGLang asks the worker.
+    """
+    if not scheduler.spec_algorithm.is_none() and not request.return_sampling_mask:
+        request.sampling_params.min_p = -abs(request.sampling_params.min_p)
+
+
+def restore_min_p(_scheduler: Any, req: Any) -> None:
+    """Undoes `hide_min_p` in the request's own copy, which is past the checks now.
+
+    Why: as for `hide_min_p`.
+    Remove when: that is removed.
+    """
+    req.sampling_params.min_p = abs(req.sampling_params.min_p)

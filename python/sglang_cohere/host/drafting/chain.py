@@ -1,0 +1,62 @@
+"""One request's drafts in one step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sglang.srt.runtime_context import get_exec
+
+from sglang_cohere.host.drafting.grammar import GrammarWalk
+from sglang_cohere.host.drafting.ngram import guess_next
+from sglang_cohere.host.version import sglang_is_before_1_0
+
+
+@dataclass
+class Chain:
+    req: Any
+    tokens: list[int]
+    """The request so far. The last token has no key yet."""
+    limit: int
+    grammar: GrammarWalk
+    drafts: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    """The probability that a draft model gave each draft, if it made them."""
+    accepted: int = 0
+    """How many of the drafts the model has confirmed."""
+
+    @property
+    def inputs(self) -> list[int]:
+        return [self.tokens[-1], *self.drafts]
+
+    @property
+    def tokens_left(self) -> int:
+        return self.req.sampling_params.max_new_tokens - len(self.req.output_ids)
+
+
+def start_chain(req: Any, max_drafts: int, context: int, batch_size: int) -> Chain:
+    """Drafts what costs nothing: a repeat of earlier text, or text that the grammar dictates."""
+    tokens = [*req.origin_input_ids_unpadded, *req.output_ids]
+    chain = Chain(req, tokens, 0, GrammarWalk(req.grammar))
+    if _takes_drafts(req):
+        room = context - len(req.origin_input_ids) - len(req.output_ids)
+        chain.limit = max(min(max_drafts, chain.tokens_left - 1, room), 0)
+    if chain.limit:
+        forced = chain.grammar.forced_tokens(req.tokenizer)[: chain.limit]
+        repeated = guess_next(tokens + forced, chain.limit - len(forced), batch_size)
+        chain.drafts = chain.grammar.allowed_start(forced + repeated)
+    return chain
+
+
+def _takes_drafts(req: Any) -> bool:
+    """Whether the state that the request's sampling keeps can move by several tokens in a step."""
+    settings = req.sampling_params
+    is_penalised = (
+        settings.frequency_penalty
+        or settings.presence_penalty
+        or settings.repetition_penalty != 1
+        or settings.min_new_tokens > len(req.output_ids)
+    )
+    return not (
+        req.custom_logit_processor
+        or (is_penalised and sglang_is_before_1_0())
+        or (req.grammar is not None and get_exec().kernel.grammar_backend == "outlines")
+    )
