@@ -32,6 +32,16 @@ def ensure_gguf(checkpoint: Path, kind: str) -> Path:
     return folder / _FILE
 
 
+def ensure_gguf_for_ik(checkpoint: Path, kind: str) -> Path:
+    """A 16-bit MoE file for ik_llama.cpp, which spells that architecture with an underscore."""
+    folder = _folder(checkpoint, f"ik-{kind}")
+    if not folder.exists():
+        with new_folder(folder) as staging:
+            config = _config(checkpoint)
+            _write(staging / _FILE, config, _converted(checkpoint, kind), config["model_type"])
+    return folder / _FILE
+
+
 def ensure_repeated_gguf(checkpoint: Path, part: Path, kind: str) -> Path:
     """The file for a checkpoint that repeats the layers and vocabulary of `part`."""
     folder = _folder(checkpoint, kind)
@@ -105,8 +115,10 @@ def _head_dim(config: dict[str, Any]) -> int:
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
-def _write(file: Path, config: dict[str, Any], tensors: Iterable[_Stored]) -> None:
-    writer = gguf.GGUFWriter(file, config["model_type"].replace("_", ""))
+def _write(
+    file: Path, config: dict[str, Any], tensors: Iterable[_Stored], architecture: str | None = None
+) -> None:
+    writer = gguf.GGUFWriter(file, architecture or config["model_type"].replace("_", ""))
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])

@@ -1,12 +1,13 @@
 """The command line of benchmark/speed/bench_cpu.py."""
 
 import argparse
+import functools
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.peers.gguf_files import ensure_gguf, ensure_repeated_gguf
+from harness.peers.gguf_files import ensure_gguf, ensure_gguf_for_ik, ensure_repeated_gguf
 from harness.peers.ik_llama import IkBuild
 from harness.speed.engines import IK_INT4, LLAMA_INT4, PEERS, WIDTHS, Lineup, our_server
 from harness.speed.report import Report, describe_machine, read_quality, table
@@ -88,8 +89,9 @@ def _lineup(args: argparse.Namespace) -> Lineup:
 
     for output in (args.json, args.plot):
         output.parent.mkdir(parents=True, exist_ok=True)
+    is_moe = "num_experts" in _SHAPES[drawn]
     # SGLang's own MoE class has no kernels for a plain CPU.
-    peers = [p for p in args.peers if p != "sglang-stock" or "num_experts" not in _SHAPES[drawn]]
+    peers = [p for p in args.peers if p != "sglang-stock" or not is_moe]
     return Lineup(
         path,
         gguf_file,
@@ -100,6 +102,7 @@ def _lineup(args: argparse.Namespace) -> Lineup:
         args.ik_llama,
         tuple(args.ik_int4),
         (True,) if args.ik_repacked else (False, True),
+        ik_gguf_file=functools.partial(ensure_gguf_for_ik, path) if is_moe else None,
     )
 
 

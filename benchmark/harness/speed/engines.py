@@ -71,6 +71,8 @@ class Lineup:
     ik_llama: IkBuild | None = None
     ik_int4: tuple[str, ...] = IK_INT4
     ik_repacks: tuple[bool, ...] = (False, True)
+    ik_gguf_file: Callable[[str], Path] | None = None
+    """Where ik_llama.cpp cannot read llama.cpp's file."""
 
     def absent_peers(self) -> list[str]:
         present: dict[str, object] = {
@@ -108,7 +110,7 @@ class Lineup:
         assert self.ik_llama
         starters: dict[str, Starter] = {}
         for kind in _llama_kinds(width, self.ik_int4):
-            file = self.gguf_file(kind if width == "bf16" else "F16")
+            file = (self.ik_gguf_file or self.gguf_file)(kind if width == "bf16" else "F16")
             if width != "bf16":
                 file = self.ik_llama.ensure_quantised(file, kind)
             for repack in self.ik_repacks:
