@@ -1,0 +1,96 @@
+"""Times replies with drafts beside plain decode, on chat requests that a small model can answer."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from sglang_cohere.evals.client import Client
+
+_DOCUMENT = (
+    "The lighthouse on Varrow Point was built in 1871, after three cargo ships were lost in one "
+    "winter. Its first keeper, Edith Marlowe, recorded the weather every four hours for thirty "
+    "years. The lamp burned whale oil until 1904, then paraffin, and was wired for electricity "
+    "in 1938. Today the tower belongs to a local trust, which opens it to visitors on Sundays "
+    "and uses the old notebooks to study how storms along the coast have changed."
+)
+_QUESTIONS = (
+    "Explain to a child why the sky is blue, and why sunsets are red.",
+    "What should I think about before I adopt a dog?",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "Why did the Roman Empire fall?",
+)
+_FIELDS = {"city_name": "string", "country_name": "string", "number_of_inhabitants": "integer"}
+_CITY = {"type": "object", "properties": {name: {"type": kind} for name, kind in _FIELDS.items()}}
+_CITIES = {"type": "array", "items": {**_CITY, "required": [*_FIELDS]}, "minItems": 3}
+_AS_JSON = {"type": "json_schema", "json_schema": {"name": "cities", "schema": _CITIES}}
+
+
+class Task(NamedTuple):
+    prompts: Sequence[str]
+    fields: Mapping[str, Any] = {}
+    streams: int = 1
+    new_tokens: int = 96
+
+
+TASKS = {
+    "free": Task(_QUESTIONS),
+    "quoting": Task([f"Repeat this text exactly, word for word:\n\n{_DOCUMENT}"]),
+    "JSON": Task(["List three large cities as JSON."], {"response_format": _AS_JSON}),
+    "4 streams": Task(_QUESTIONS, streams=4),
+    "16 streams": Task([f"{n}. {one}" for n in range(4) for one in _QUESTIONS], {}, 16, 32),
+}
+
+
+def compare(
+    name: str, plain: Client, drafting: Mapping[str, Client], rounds: int
+) -> dict[str, float]:
+    """Prints and returns each server's median speed over plain decode. They take turns."""
+    task = TASKS[name]
+    groups = [task.prompts[i : i + task.streams] for i in range(0, len(task.prompts), task.streams)]
+    servers = {"plain": plain, **drafting}
+    speeds: dict[str, list[float]] = {label: [] for label in servers}
+    replies: dict[str, list[str]] = {}
+    for _ in range(rounds):
+        runs = [[_decode(server, task, group) for server in servers.values()] for group in groups]
+        for label, own in zip(servers, zip(*runs, strict=True), strict=True):
+            speeds[label].append(sum(run.tokens for run in own) / sum(run.seconds for run in own))
+            replies[label] = [reply for run in own for reply in run.replies]
+    print(f"{name}: plain decode writes {statistics.median(speeds['plain']):.1f} tokens a second")
+    medians = {}
+    for label in drafting:
+        ratios = [fast / slow for fast, slow in zip(speeds[label], speeds["plain"], strict=True)]
+        medians[label] = statistics.median(ratios)
+        same = sum(map(str.__eq__, replies[label], replies["plain"]))
+        print(
+            f"  {label}: {medians[label]:.2f} times ({min(ratios):.2f} to {max(ratios):.2f}); "
+            f"{same} of {len(task.prompts)} replies are the same"
+        )
+    return medians
+
+
+class _Run(NamedTuple):
+    tokens: int
+    seconds: float
+    replies: list[str]
+
+
+def _decode(client: Client, task: Task, prompts: Sequence[str]) -> _Run:
+    """Leaves out each reply's first token, and its time."""
+
+    def ask(prompt: str, tokens: int) -> Any:
+        body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, **task.fields}
+        return client.post("/v1/chat/completions", {**body, "model": "twin", "max_tokens": tokens})
+
+    def ask_all(tokens: int) -> _Run:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            replies = list(pool.map(ask, prompts, [tokens] * len(prompts)))
+        count = sum(reply["usage"]["completion_tokens"] for reply in replies)
+        texts = [reply["choices"][0]["message"]["content"] for reply in replies]
+        return _Run(count, time.perf_counter() - started, texts)
+
+    ask_all(1)  # This fills the prefix cache.
+    first, whole = ask_all(1), ask_all(task.new_tokens)
+    return _Run(whole.tokens - first.tokens, whole.seconds - first.seconds, whole.replies)
