@@ -20,25 +20,19 @@ _FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 _Stored = tuple[str, np.ndarray, gguf.GGMLQuantizationType]
 
 
-def ensure_gguf(checkpoint: Path, kind: str) -> Path:
-    """A Cohere2 or Llama checkpoint in one of llama.cpp's file types, with no tokenizer."""
-    folder = _folder(checkpoint, kind)
+def ensure_gguf(checkpoint: Path, kind: str, architecture: str | None = None) -> Path:
+    """A Cohere2 or Llama checkpoint in one of llama.cpp's file types, with no tokenizer.
+
+    `architecture` replaces llama.cpp's name for it, which ik_llama.cpp does not share for MoE.
+    """
+    folder = _folder(checkpoint, f"{architecture}-{kind}" if architecture else kind)
     if not folder.exists():
         with new_folder(folder) as staging:
             if kind in _FLOAT_DTYPES:
-                _write(staging / _FILE, _config(checkpoint), _converted(checkpoint, kind))
+                tensors = _converted(checkpoint, kind)
+                _write(staging / _FILE, _config(checkpoint), tensors, architecture)
             else:
-                _quantise(ensure_gguf(checkpoint, "F16"), staging / _FILE, kind)
-    return folder / _FILE
-
-
-def ensure_gguf_for_ik(checkpoint: Path, kind: str) -> Path:
-    """A 16-bit MoE file for ik_llama.cpp, which spells that architecture with an underscore."""
-    folder = _folder(checkpoint, f"ik-{kind}")
-    if not folder.exists():
-        with new_folder(folder) as staging:
-            config = _config(checkpoint)
-            _write(staging / _FILE, config, _converted(checkpoint, kind), config["model_type"])
+                _quantise(ensure_gguf(checkpoint, "F16", architecture), staging / _FILE, kind)
     return folder / _FILE
 
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.peers.gguf_files import ensure_gguf, ensure_gguf_for_ik, ensure_repeated_gguf
+from harness.peers.gguf_files import ensure_gguf, ensure_repeated_gguf
 from harness.peers.ik_llama import IkBuild
 from harness.speed.engines import IK_INT4, LLAMA_INT4, PEERS, WIDTHS, Lineup, our_server
 from harness.speed.report import Report, describe_machine, read_quality, table
@@ -102,7 +102,9 @@ def _lineup(args: argparse.Namespace) -> Lineup:
         args.ik_llama,
         tuple(args.ik_int4),
         (True,) if args.ik_repacked else (False, True),
-        ik_gguf_file=functools.partial(ensure_gguf_for_ik, path) if is_moe else None,
+        ik_gguf_file=functools.partial(ensure_gguf, path, architecture="cohere2_moe")
+        if is_moe
+        else None,
     )
 
 

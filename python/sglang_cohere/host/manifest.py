@@ -275,7 +275,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("around", "platforms.interface.reject_out_of_tree_path(platform, *, subsystem)",
              "cpu.arena:allow_unified_memory", ">=1"),
         Hook("after", "mem_cache.kv.sizing._request_estimate(plan, inp)",
-             "cpu.arena:limit_default_requests", ">=1"),
+             "cpu.defaults:limit_default_requests", ">=1"),
         Hook("replace", _ARENA, "cpu.arena:PagedArena", ">=1"),
         Hook("override", f"{_ARENA}._initialize(self, raw)", "cpu.arena:PagedArena._initialize",
              ">=1"),

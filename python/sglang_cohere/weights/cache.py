@@ -2,14 +2,23 @@
 
 import contextlib
 import errno
+import hashlib
+import importlib.metadata
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sglang-cohere"
+
+
+def folder_made_from(kind: str, files: Iterable[Path], settings: object) -> Path:
+    """A name that changes with the files, the settings and this package's version."""
+    versions = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    key = repr((importlib.metadata.version("sglang-cohere"), versions, settings))
+    return cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
 """Rewrites a DFlash draft that the speculators library saved into the layout that SGLang reads."""
 
-import hashlib
-import importlib.metadata
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sglang_cohere.spec import SLIDING
-from sglang_cohere.weights.cache import cache_folder, new_folder
+from sglang_cohere.weights.cache import folder_made_from, new_folder
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.names import HEAD
 from sglang_cohere.weights.text_files import read_object
@@ -30,9 +28,7 @@ def ensure_dflash_folder(source: Path, target_layers: int) -> Path:
     if not files:
         raise CheckpointError(f"The draft {source} has no safetensors file.")
     config = _flat_config(read_object(source / "config.json"), target_layers)
-    versions = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    key = repr((importlib.metadata.version("sglang-cohere"), config, versions))
-    folder = cache_folder() / "drafts" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    folder = folder_made_from("drafts", files, config)
     if not folder.exists():
         saved = {name: tensor for file in files for name, tensor in load_file(file).items()}
         tensors = {name: tensor for name, tensor in saved.items() if name.startswith(_LAYERS)}

@@ -9,7 +9,6 @@ from sglang.srt.mem_cache.kv.memory.arena import KVArena
 from torch import Tensor
 
 from sglang_cohere.cpu.memory import huge_zeros, release_pages
-from sglang_cohere.sizing.capacity import CPU_REQUESTS
 
 # A copy passes through a buffer of this size, which stays in the cache.
 _MOVE_BYTES = 2**22
@@ -59,12 +58,3 @@ def allow_unified_memory(reject: Callable[..., None], platform: Any, *, subsyste
     """
     if "--enable-unified-memory" not in subsystem:
         reject(platform, subsystem=subsystem)
-
-
-def limit_default_requests(requests: int, _plan: Any, inputs: Any) -> int:
-    """Does for unified memory what `defaults.limit_default_requests` does for fixed pools.
-
-    Why: SGLang zero-fills a row of slots for each of 2,048 requests or more.
-    Remove when: a platform can set that default.
-    """
-    return requests if inputs.max_running_requests else min(requests, CPU_REQUESTS)

@@ -30,6 +30,7 @@ _NEED_FIXED_POOLS = (
     "prefill_only_disable_kv_cache",
     "radix_cache_backend",
 )
+_OTHER_MODEL = "a model that is not one of Cohere's with sliding and global layers"
 _PLAIN_CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 
 
@@ -51,14 +52,12 @@ def share_by_default(server_args: Any, previous: Callable[[Any], None]) -> None:
     config = model_config_of(server_args).hf_config
     backends = attention_backends_of(flags)
     spec = spec_of(config) if is_ours(config) else None
-    if spec and spec.mixes_layer_kinds:
-        obstacle = _obstacle(flags, backends)
-    else:
-        obstacle = "a model that is not one of Cohere's with sliding and global layers"
+    is_hybrid = spec is not None and spec.mixes_layer_kinds
+    obstacle = _obstacle(flags, backends) if is_hybrid else _OTHER_MODEL
     if flags.enable_unified_memory:
         if obstacle and flags.device == "cpu":
             raise ValueError(f"On a CPU, --enable-unified-memory does not work with {obstacle}.")
-    elif spec and spec.mixes_layer_kinds:
+    elif is_hybrid:
         if obstacle := obstacle or _wish_for_fixed_pools(flags):
             logger.info("sglang-cohere keeps a fixed KV pool for each kind of layer: %s.", obstacle)
         else:

@@ -68,7 +68,7 @@ def read_speculators_draft(server_args: Any, previous: Callable[[Any], None]) ->
                     path, revision=revision, cache_dir=flags.download_dir, allow_patterns=wanted
                 )
             folder = ensure_dflash_folder(Path(path), len(spec_of(target).layers))
-            logger.info("sglang-cohere has rewritten the draft for SGLang, in %s.", folder)
+            logger.info("sglang-cohere keeps the draft in SGLang's layout in %s.", folder)
             declare_resolution(server_args, __name__, speculative_draft_model_path=str(folder))
     previous(server_args)
 

@@ -1,8 +1,6 @@
 """A small folder that stands for a GGUF file. It points into the file, and copies no weight."""
 
 import functools
-import hashlib
-import importlib.metadata
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sglang_cohere.weights.cache import cache_folder, new_folder
+from sglang_cohere.weights.cache import folder_made_from, new_folder
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.gguf.config import FLOAT_TYPES, config_of
 from sglang_cohere.weights.gguf.files import StoredTensor, parts_of, read_header
@@ -26,10 +24,7 @@ def ensure_folder(path: Path, with_tokenizer: bool = True) -> Path:
     parts = parts_of(path)
     if absent := [part for part in parts if not part.is_file()]:
         raise CheckpointError(f"A part of this split GGUF file is missing: {absent[0]}")
-    versions = [(str(part), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
-    key = repr((importlib.metadata.version("sglang-cohere"), versions, with_tokenizer))
-    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
-    folder = cache_folder() / "gguf-headers" / digest
+    folder = folder_made_from("gguf-headers", parts, with_tokenizer)
     if folder.exists():
         return folder
     header = read_header(parts)
