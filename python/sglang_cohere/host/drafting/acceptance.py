@@ -62,10 +62,11 @@ def accept(runner: Any, forward_batch: Any, output: Any, chains: Sequence[Chain]
 
 
 def _confirm(chain: Chain, token: int) -> bool:
-    is_right = chain.drafts[chain.accepted : chain.accepted + 1] == [token]
-    if is_right := is_right and chain.grammar.advance(token):
-        chain.accepted += 1
-    return is_right
+    is_drafted = chain.drafts[chain.accepted : chain.accepted + 1] == [token]
+    if not (is_drafted and chain.grammar.advance(token)):
+        return False
+    chain.accepted += 1
+    return True
 
 
 def _narrowed(settings: Any, going: list[int]) -> Any:

@@ -41,7 +41,8 @@ def start_chain(req: Any, max_drafts: int, context: int, batch_size: int) -> Cha
         chain.limit = max(min(max_drafts, chain.tokens_left - 1, room), 0)
     if chain.limit:
         forced = chain.grammar.forced_tokens(req.tokenizer)[: chain.limit]
-        repeated = guess_next(tokens + forced, chain.limit - len(forced), batch_size)
+        known = tokens + forced if forced else tokens
+        repeated = guess_next(known, chain.limit - len(forced), batch_size)
         chain.drafts = chain.grammar.allowed_start(forced + repeated)
     return chain
 

@@ -38,7 +38,8 @@ class Drafter:
         self._max_drafts = flags.speculative_num_steps
         if self._runner.capacity < (least := self._max_drafts + 4):
             raise ValueError(f"--speculative-draft-window-size must be at least {least}.")
-        self._policy = AdaptiveLength() if server_args._cohere_adapts else FixedLength()
+        self._adapts = server_args._cohere_adapts
+        self._policy = AdaptiveLength() if self._adapts else FixedLength()
         self._states = None
         if self._runner.spec.is_eagle_head:
             self._states = TargetStates(target.model, self._runner.capacity)
@@ -89,7 +90,7 @@ class Drafter:
                 for chain, start in zip(chains, starts, strict=True)
             )
         rounds = self._rounds
-        if get_parallel().tp_size > 1:  # All ranks must decide alike.
+        if self._adapts and get_parallel().tp_size > 1:  # All ranks must decide alike.
             seconds, rounds = get_parallel().tp_group.broadcast_object((seconds, rounds))
         rows = sum(len(chain.inputs) for chain in chains)
         outcomes = [(c.confidences, min(c.accepted, len(c.confidences))) for c in chains]

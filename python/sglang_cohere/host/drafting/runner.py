@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.distributed import tensor_model_parallel_all_gather
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_loader import get_model
@@ -20,6 +19,7 @@ from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.memory import huge_zeros, release_pages
 from sglang_cohere.host.drafting.flags import draft_config
 from sglang_cohere.host.drafting.lanes import Feed
+from sglang_cohere.host.model.stages import gather_columns
 
 # A lane that is far behind catches up in pieces, which bounds the activations.
 _CHUNK_TOKENS = 256
@@ -70,9 +70,7 @@ class DraftRunner:
             last_feeds.append(feed)
             last_states += own_states
         final = self._final_states(last_feeds, last_states)
-        logits = self._head.quant_method.apply(self._head, final)
-        if self._model.runtime.shard.ranks > 1:
-            logits = tensor_model_parallel_all_gather(logits)
+        logits = gather_columns(self._head.quant_method.apply(self._head, final))
         return logits[:, : self.spec.vocab_size] * self.spec.logit_scale, final
 
     def release_cache(self) -> None:
