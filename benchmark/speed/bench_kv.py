@@ -32,7 +32,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = write_random_model(Path(folder) / "thin", THIN)
         with serve(path) as ours:
-            size = ours.get("/server_info")["internal_states"][0]["memory_usage"]["kvcache"] * 2**30
+            size = ours.memory_usage()["kvcache"] * 2**30
             tokens = int(size / TOKEN_BYTES)
             memory = {"idle": anonymous_bytes(ours.pid)}
             with serve(path, "--disable-hybrid-swa-memory", "--max-total-tokens", tokens) as plain:

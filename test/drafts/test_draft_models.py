@@ -15,7 +15,7 @@ from sglang_cohere.host.drafting.ngram import guess_next
 from sglang_cohere.host.version import sglang_is_before_1_0
 from support import drafts
 from support.checkpoints.gguf_models import write_gguf
-from support.drafts import assert_greedy, draft_flags
+from support.drafts import assert_greedy, draft_flags, generate
 from support.models import MOE, WINDOW, write_llama, write_model
 from support.parity import BFLOAT16_MEAN_ERROR, ask, errors, prompt
 from support.servers import CHUNK, serving
@@ -29,10 +29,10 @@ count_chains = functools.partial(
 )
 
 
-def write_draft(algorithm, folder, config=UNTIED):
+def write_draft(algorithm, folder):
     if algorithm == "EAGLE":
-        return drafts.write_eagle_head(folder, config)
-    return drafts.write_sibling(folder, config, LIKELY)
+        return drafts.write_eagle_head(folder, UNTIED)
+    return drafts.write_sibling(folder, UNTIED, LIKELY)
 
 
 def reference_logits(algorithm, draft, served):
@@ -52,11 +52,6 @@ def pair(request, tmp_path_factory):
     with serving(path, "float32", *flags, env={"SGLANG_SWA_EVICTION_INTERVAL": "2"}) as served:
         logits = reference_logits(request.param, draft, served)
         yield SimpleNamespace(served=served, server=served.server, spy=spy, logits=logits)
-
-
-def generate(server, ids, **sampling):
-    body = {"input_ids": ids, "sampling_params": {"ignore_eos": True, **sampling}}
-    return server.post("/generate", body)
 
 
 def test_drafts_logits_match_a_plain_reference_past_the_window(pair):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sglang_cohere.evals.random_model import SMALL
-from support.drafts import assert_greedy, few_likely_tokens
+from support.drafts import assert_greedy, few_likely_tokens, generate
 from support.models import WINDOW, write_model
 from support.parity import ask, prompt
 from support.servers import CHUNK, serving
@@ -21,11 +21,6 @@ def drafting(tmp_path_factory):
     flags += ["--max-running-requests", 4, "--max-total-tokens", 2048]
     with serving(path, "float32", *flags, env={"SGLANG_SWA_EVICTION_INTERVAL": "2"}) as served:
         yield served
-
-
-def generate(served, ids, fields=None, **sampling):
-    body = {"input_ids": ids, "sampling_params": {"ignore_eos": True, **sampling}, **(fields or {})}
-    return served.server.post("/generate", body)
 
 
 def test_greedy_output_and_logprobs_are_unchanged_past_the_window(drafting):
@@ -46,7 +41,7 @@ def test_ragged_batches_and_reused_slots_stay_right(drafting):
 def test_drafts_come_from_the_prompt(drafting):
     # The reply depends on the whole prompt, so a bias dictates it instead.
     bias = {"temperature": 0, "logit_bias": {"77": 100}, "max_new_tokens": 12}
-    fresh, quoting = (generate(drafting, ids, **bias) for ids in (prompt(20), [77] * 20))
+    fresh, quoting = (generate(drafting.server, ids, **bias) for ids in (prompt(20), [77] * 20))
     assert fresh["output_ids"] == quoting["output_ids"] == [77] * 12
     assert quoting["meta_info"]["spec_verify_ct"] == 1 < fresh["meta_info"]["spec_verify_ct"]
 
@@ -56,7 +51,7 @@ def test_sampled_tokens_keep_their_distribution(drafting):
     temperature = 4.0
     surprise, variance, drafts = 0, 0, 0
     for _ in range(6):
-        reply = generate(drafting, ids, temperature=temperature, top_k=2, max_new_tokens=300)
+        reply = generate(drafting.server, ids, temperature=temperature, top_k=2, max_new_tokens=300)
         tokens = reply["output_ids"]
         top = drafting.reference.logprobs(ids + tokens[:-1])[-300:].topk(2)
         first = (top.values / temperature).softmax(1)[:, 0]
@@ -88,7 +83,7 @@ def test_grammar_holds_beside_a_request_that_drafts(drafting):
     with ThreadPoolExecutor() as pool:
         free = pool.submit(ask, drafting.server, [prompt(9)], 300)
         sampling = {"json_schema": json.dumps(schema), "ignore_eos": False, "max_new_tokens": 400}
-        reply = generate(drafting, prompt(11), temperature=0, **sampling)
+        reply = generate(drafting.server, prompt(11), temperature=0, **sampling)
     assert json.loads(reply["text"]) == ["aaaaaaaa"] * 4
     assert_greedy(drafting, free.result())
 
@@ -96,7 +91,11 @@ def test_grammar_holds_beside_a_request_that_drafts(drafting):
 def test_reply_may_fill_the_context(drafting):
     context = SMALL["max_position_embeddings"]
     reply = generate(
-        drafting, [77] * (context - 40), temperature=0, logit_bias={"77": 100}, max_new_tokens=None
+        drafting.server,
+        [77] * (context - 40),
+        temperature=0,
+        logit_bias={"77": 100},
+        max_new_tokens=None,
     )
     assert 20 < len(reply["output_ids"]) <= 40
     assert_greedy(drafting, ask(drafting.server, [prompt(9)]))

@@ -148,7 +148,7 @@ def test_fp8_cache_takes_a_byte_a_value_and_uses_the_scales(
 ):
     flags = ["--kv-cache-dtype", flag, "--dtype", "float32", "--max-total-tokens", 2**18]
     with serve(exported / name, *flags) as server:
-        usage = server.get("/server_info")["internal_states"][0]["memory_usage"]
+        usage = server.memory_usage()
         replies = ask(server, [prompt(40), prompt(70)], prompt_logprobs=True)
     slots = usage["token_capacity"] + 3 * usage["token_capacity_swa"]
     assert usage["kvcache"] == pytest.approx(slots * 2 * 2 * 64 / 2**30, rel=0.02)

@@ -11,7 +11,7 @@ from sglang_cohere.host.version import sglang_is_before_1_0
 from support.emulated_gpu import emulating
 from support.models import COMMAND_R, GPU_SHAPED, WINDOW, write_config, write_model
 from support.parity import ask, assert_parity, errors, prompt
-from support.servers import FIXED_POOLS, memory_usage, serving
+from support.servers import FIXED_POOLS, serving
 
 slow = pytest.mark.slow
 OTHERS = [pytest.param(name, marks=slow) for name in ("flashinfer", "fa3", "trtllm_mha", "aiter")]
@@ -35,7 +35,7 @@ def served(request, tmp_path_factory):
         assert "our Triton kernels; joined matrices" in served.server.log
         # SGLang 1.0 keeps aiter off the hybrid pool.
         is_hybrid = request.param != "aiter" or sglang_is_before_1_0()
-        assert bool(memory_usage(served.server)["token_capacity_swa"]) == is_hybrid
+        assert bool(served.server.memory_usage()["token_capacity_swa"]) == is_hybrid
         is_shared = served.server.get("/server_info")["enable_unified_memory"]
         assert is_shared == (is_hybrid and not sglang_is_before_1_0())
         yield served

@@ -63,7 +63,7 @@ def test_mixed_batch_matches(served):
 
 
 def test_answers_stay_right_after_sliding_slots_are_reused(tight):
-    capacity = tight.server.get("/server_info")["internal_states"][0]["memory_usage"]
+    capacity = tight.server.memory_usage()
     prompts = [prompt(20 + seed % 2 * 10) + prompt(90, seed) for seed in range(12)]
     assert sum(map(len, prompts)) > 10 * capacity["token_capacity_swa"]
     assert_parity(tight, ask(tight.server, prompts, 60))

@@ -25,7 +25,7 @@ from support.models import (
     write_model,
 )
 from support.parity import BFLOAT16_MEAN_ERROR, INT4_MEAN_ERROR, INT8_MEAN_ERROR, assert_matches
-from support.servers import CHUNK, memory_usage, serving
+from support.servers import CHUNK, serving
 
 slow = pytest.mark.slow
 
@@ -126,7 +126,7 @@ def test_dense_vision_model_matches(tmp_path, config, dtype):
     path = write_model(tmp_path, config, soften if dtype == "bfloat16" else None)
     with serving(path, dtype, "--chunked-prefill-size", CHUNK) as served:
         assert f"models.vision.{config['architectures'][0]}" in served.server.log
-        assert memory_usage(served.server)["token_capacity_swa"]
+        assert served.server.memory_usage()["token_capacity_swa"]
         assert_sees(served, *TWO_IMAGES)
         assert_matches(served)
 

@@ -22,7 +22,7 @@ PARTNER = {"bootstrap_host": FAKE_BOOTSTRAP_HOST, "bootstrap_port": 1, "bootstra
 def test_decode_server_takes_a_prompt_far_longer_than_its_windows(tmp_path, page):
     flags = [*DECODE, "--page-size", page, "--num-reserved-decode-tokens", 20]
     with serve(write_model(tmp_path, GPU_SHAPED), *flags, env=emulating()) as server:
-        usage = server.get("/server_info")["internal_states"][0]["memory_usage"]
+        usage = server.memory_usage()
         reply = server.generate(prompt(480), 2, **PARTNER)
     assert reply["meta_info"]["completion_tokens"] == 2
     if page > 1:

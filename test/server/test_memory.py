@@ -23,7 +23,7 @@ from sglang_cohere.weights.shards import Stage
 from support.host.resolving import resolve
 from support.models import SEVEN_LAYERS, write_config, write_model
 from support.parity import ask, assert_parity, prompt
-from support.servers import CHUNK, FIXED_POOLS, memory_usage, serving
+from support.servers import CHUNK, FIXED_POOLS, serving
 from support.warm_launcher import COLD
 
 shared_only = pytest.mark.skipif(sglang_is_before_1_0(), reason="needs SGLang 1.0's unified memory")
@@ -35,7 +35,7 @@ def test_one_server_holds_many_long_requests_and_then_many_short_ones(tmp_path):
     flags = ["--max-total-tokens", 8192, "--chunked-prefill-size", 128]
     with serving(write_model(tmp_path, config), "float32", *flags) as served:
         server = served.server
-        plain_tokens = memory_usage(server)["kvcache"] * 2**30 / (4 * 2 * 48 * 4)
+        plain_tokens = server.memory_usage()["kvcache"] * 2**30 / (4 * 2 * 48 * 4)
         assert held_at_once(server, 2048, 10, seed=0) >= 2.5 * (plain_tokens // 2048)
         assert held_at_once(server, 200, 40, seed=1) >= 0.95 * (plain_tokens // 216)
         assert held_at_once(server, 2048, 10, seed=2) >= 2.5 * (plain_tokens // 2048)
@@ -47,7 +47,7 @@ def test_resident_memory_follows_what_the_cache_holds(tmp_path):
     # A token takes 16 KiB, so one context takes 2 GiB.
     config = {**SMALL, "sliding_window": 4096, "max_position_embeddings": 131072, "head_dim": 256}
     with serve(write_model(tmp_path, config), "--dtype", "float32") as server:
-        assert memory_usage(server)["kvcache"] > 2
+        assert server.memory_usage()["kvcache"] > 2
         server.generate(prompt(500), 1)
         server.flush_cache()
         idle = anonymous_bytes(server.pid)
@@ -77,13 +77,14 @@ def test_flags_that_need_fixed_pools_get_them(tmp_path, flags, is_shared):
 
 
 def test_shared_budget_is_refused_by_name_where_it_cannot_be_had(tmp_path):
-    with pytest.raises(ValueError, match="--enable-unified-memory"):
+    cause = "needs a GPU" if sglang_is_before_1_0() else "does not work with --pp-size"
+    with pytest.raises(ValueError, match=f"--enable-unified-memory {cause}"):
         resolve(write_config(tmp_path, SMALL), "--enable-unified-memory", "--pp-size", 2)
 
 
 def test_fixed_pools_give_short_requests_nine_tenths_of_a_plain_pool(tmp_path):
     with serving(write_model(tmp_path, SMALL), "float32", env=FIXED_POOLS) as served:
-        usage = memory_usage(served.server)
+        usage = served.server.memory_usage()
         (gain,) = re.findall(r"\(([\d.]+)x\) with --max-running-requests 1 ", served.server.log)
         assert_parity(served, ask(served.server, [prompt(40)]))
     plain_pool = (usage["token_capacity"] + 3 * usage["token_capacity_swa"]) / 4
@@ -97,7 +98,7 @@ def test_default_request_limit_keeps_the_table_of_slots_small(plain):
 
 
 def test_request_limit_sizes_the_sliding_pool_in_windows(tight):
-    usage = memory_usage(tight.server)
+    usage = tight.server.memory_usage()
     windows = 4 * SMALL["sliding_window"]
     assert usage["token_capacity"] == 512
     assert windows + CHUNK <= usage["token_capacity_swa"] <= 2 * windows + CHUNK
@@ -108,7 +109,7 @@ def test_long_context_takes_a_third_and_serves_more_than_the_sliding_pool_holds(
     flags = ["--max-total-tokens", 131072, "--max-running-requests", 1]
     path = write_model(tmp_path, config)
     with serving(path, "float32", *flags, "--chunked-prefill-size", 4096) as served:
-        usage = memory_usage(served.server)
+        usage = served.server.memory_usage()
         full_length_gigabytes = 131072 * 4 * 2 * (2 * 64) * 4 / 2**30
         print(f"kvcache: {usage['kvcache'] / full_length_gigabytes:.3f} of full length")
         assert usage["token_capacity"] == 131072
@@ -135,7 +136,7 @@ def test_command_that_plan_prints_makes_the_pools_that_it_promised(tmp_path, cap
     assert run(["plan", str(path), "--json", *flags]) == 0
     plan = json.loads(capsys.readouterr().out)
     with serve(*plan["flags"][1:]) as server:
-        usage = memory_usage(server)
+        usage = server.memory_usage()
     assert usage["token_capacity"] == plan["global_tokens"] > plan["sliding_tokens"]
     assert usage["token_capacity_swa"] == plan["sliding_tokens"]
     # The first stage answers, and holds less than the second.
@@ -146,7 +147,7 @@ def test_command_that_plan_prints_makes_the_pools_that_it_promised(tmp_path, cap
 def test_users_ratio_wins(tmp_path):
     flags = ["--swa-full-tokens-ratio", 0.5, "--max-running-requests", 1, "--disable-radix-cache"]
     with serve(write_model(tmp_path, SMALL), *flags, "--max-total-tokens", 20000) as server:
-        assert memory_usage(server)["token_capacity_swa"] == 10000
+        assert server.memory_usage()["token_capacity_swa"] == 10000
 
 
 @pytest.mark.slow

@@ -47,10 +47,15 @@ def write_eagle_head(folder, config):
     return write_model(folder, head)
 
 
-def draft_flags(algorithm, path, steps=STEPS):
+def draft_flags(algorithm, path):
     flags = ["--speculative-algorithm", algorithm, "--speculative-draft-model-path", path]
-    flags += ["--speculative-num-steps", steps, "--speculative-num-draft-tokens", steps + 1]
+    flags += ["--speculative-num-steps", STEPS, "--speculative-num-draft-tokens", STEPS + 1]
     return [*flags, "--speculative-eagle-topk", 1]
+
+
+def generate(server, ids, fields=None, **sampling):
+    body = {"input_ids": ids, "sampling_params": {"ignore_eos": True, **sampling}, **(fields or {})}
+    return server.post("/generate", body)
 
 
 def tokens_of(reply):

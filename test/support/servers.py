@@ -43,10 +43,6 @@ class Served:
         return Reference(self.path, **{**self.overrides, **changes})
 
 
-def memory_usage(server):
-    return server.get("/server_info")["internal_states"][0]["memory_usage"]
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _warm_starts():
     environments = [os.environ, {**os.environ, **emulating()}]

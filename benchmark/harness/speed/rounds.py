@@ -65,7 +65,7 @@ def _measure(result: WidthResult, starters: Mapping[str, Starter], plan: Plan) -
             running = {name: _start(stack, starters[name], name, result) for name in names}
             engines = {name: engine for name, (engine, _) in running.items()}
             if isinstance(ours := engines.get(OURS), ServerEngine):
-                usage = ours.server.get("/server_info")["internal_states"][0]["memory_usage"]
+                usage = ours.server.memory_usage()
                 result.model_bytes = weight_bytes(plan.spec, width) + usage["kvcache"] * 2**30
             for index in range(plan.rounds):
                 _take_turns(engines, SHORT_LOADS, plan, index, result)

@@ -46,6 +46,10 @@ class Client:
                 raise RequestError(f"The server aborted a request: {reason.get('message')}")
         return replies
 
+    def memory_usage(self) -> dict[str, Any]:
+        """What the first scheduler holds: `kvcache` in GiB, and each pool's capacity in tokens."""
+        return self.get("/server_info")["internal_states"][0]["memory_usage"]
+
     def flush_cache(self) -> None:
         self._send("POST", "/flush_cache?timeout=60", None)
 

@@ -24,7 +24,7 @@ def pool_of(server: Server) -> dict[str, Any]:
         "kv_cache_dtype",
         "max_total_num_tokens",
     )
-    gibibytes = info["internal_states"][0]["memory_usage"]["kvcache"]
+    gibibytes = server.memory_usage()["kvcache"]
     return {"bytes": int(gibibytes * 2**30), **{key: info[key] for key in kept}}
 
 
