@@ -75,6 +75,7 @@ class Entry:
             raise OSError("the checkpoint changed while it was loaded")
         with new_folder(self.folder) as staging:
             _save(snapshot, staging / _WEIGHTS)
+            _drop_from_page_cache(staging / _WEIGHTS)
             record = {"writer": self._writer, "stamps": self._stamps, "digests": digests}
             _write_record(staging, record | {"weights": _digest(staging / _WEIGHTS)})
 
@@ -130,6 +131,13 @@ def _save(snapshot: Snapshot, file: Path) -> None:
             torch.save(snapshot, file)
     except RuntimeError as error:  # This is how PyTorch reports a write that failed.
         raise OSError(f"the write failed: {error}") from error
+
+
+def _drop_from_page_cache(file: Path) -> None:
+    """A write leaves small pages there, which decode reads more slowly than `_digest`'s."""
+    with file.open("rb") as stream:
+        os.fsync(stream.fileno())
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _read_record(folder: Path) -> Any:
