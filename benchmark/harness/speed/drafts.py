@@ -1,10 +1,12 @@
 """Times replies with drafts beside plain decode, on chat requests that a small model can answer."""
 
+import json
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer
 
 from sglang_cohere.evals.client import Client
 
@@ -24,22 +26,22 @@ _QUESTIONS = (
 _FIELDS = {"city_name": "string", "country_name": "string", "number_of_inhabitants": "integer"}
 _CITY = {"type": "object", "properties": {name: {"type": kind} for name, kind in _FIELDS.items()}}
 _CITIES = {"type": "array", "items": {**_CITY, "required": [*_FIELDS]}, "minItems": 3}
-_AS_JSON = {"type": "json_schema", "json_schema": {"name": "cities", "schema": _CITIES}}
 
 
 class Task(NamedTuple):
     prompts: Sequence[str]
-    fields: Mapping[str, Any] = {}
+    sampling: Mapping[str, Any] = {}
     streams: int = 1
-    new_tokens: int = 96
+    new_tokens: int = 48
+    """Short turns let the servers meet a shared machine in the same state."""
 
 
 TASKS = {
     "free": Task(_QUESTIONS),
-    "quoting": Task([f"Repeat this text exactly, word for word:\n\n{_DOCUMENT}"]),
-    "JSON": Task(["List three large cities as JSON."], {"response_format": _AS_JSON}),
+    "quoting": Task([f"Repeat this text exactly, word for word:\n\n{_DOCUMENT}"], new_tokens=96),
+    "JSON": Task(["List three large cities as JSON."], {"json_schema": json.dumps(_CITIES)}),
     "4 streams": Task(_QUESTIONS, streams=4),
-    "16 streams": Task([f"{n}. {one}" for n in range(4) for one in _QUESTIONS], {}, 16, 32),
+    "16 streams": Task([f"{n}. {one}" for n in range(8) for one in _QUESTIONS], {}, 16, 24),
 }
 
 
@@ -48,7 +50,8 @@ def compare(
 ) -> dict[str, float]:
     """Prints and returns each server's median speed over plain decode. They take turns."""
     task = TASKS[name]
-    groups = [task.prompts[i : i + task.streams] for i in range(0, len(task.prompts), task.streams)]
+    chats = _as_chats(plain, task.prompts)
+    groups = [chats[i : i + task.streams] for i in range(0, len(chats), task.streams)]
     servers = {"plain": plain, **drafting}
     speeds: dict[str, list[float]] = {label: [] for label in servers}
     replies: dict[str, list[str]] = {}
@@ -76,21 +79,25 @@ class _Run(NamedTuple):
     replies: list[str]
 
 
-def _decode(client: Client, task: Task, prompts: Sequence[str]) -> _Run:
+def _decode(client: Client, task: Task, prompts: Sequence[list[int]]) -> _Run:
     """Leaves out each reply's first token, and its time."""
 
-    def ask(prompt: str, tokens: int) -> Any:
-        body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, **task.fields}
-        return client.post("/v1/chat/completions", {**body, "model": "twin", "max_tokens": tokens})
-
-    def ask_all(tokens: int) -> _Run:
+    def ask(tokens: int) -> _Run:
+        sampling = {"temperature": 0, "max_new_tokens": tokens, **task.sampling}
         started = time.perf_counter()
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            replies = list(pool.map(ask, prompts, [tokens] * len(prompts)))
-        count = sum(reply["usage"]["completion_tokens"] for reply in replies)
-        texts = [reply["choices"][0]["message"]["content"] for reply in replies]
-        return _Run(count, time.perf_counter() - started, texts)
+        # Separate requests would join the batch at moments that differ from run to run.
+        replies = client.generate(prompts, tokens, sampling_params=sampling)
+        seconds = time.perf_counter() - started
+        count = sum(reply["meta_info"]["completion_tokens"] for reply in replies)
+        return _Run(count, seconds, [reply["text"] for reply in replies])
 
-    ask_all(1)  # This fills the prefix cache.
-    first, whole = ask_all(1), ask_all(task.new_tokens)
+    ask(1)  # This fills the prefix cache.
+    first, whole = ask(1), ask(task.new_tokens)
     return _Run(whole.tokens - first.tokens, whole.seconds - first.seconds, whole.replies)
+
+
+def _as_chats(client: Client, prompts: Sequence[str]) -> list[list[int]]:
+    tokenizer = AutoTokenizer.from_pretrained(client.get("/model_info")["tokenizer_path"])
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    ids: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    return ids
