@@ -54,7 +54,7 @@ void fill_with_codes(Packed& matrix, int64_t panels) {
   for (int64_t i = 0; i < panels * matrix.inputs / 2; ++i)
     matrix.scales[0].values.data[i] = generator();
   matrix.scales[1] = factor(8, 0x1p-20f);
-  if (matrix.dtype == kTable || matrix.dtype == kFineTable) {
+  if (matrix.dtype >= kTable) {
     const bool fine = matrix.dtype == kFineTable;
     matrix.unit = fine ? 0x1p-10 : 0.5;
     for (int i = 0; i < 64; ++i)
@@ -64,7 +64,7 @@ void fill_with_codes(Packed& matrix, int64_t panels) {
   }
 }
 
-void products(Dtype dtype, bool rotated) {
+void products(Dtype dtype, bool rotated, const Compact& compact = {}) {
   constexpr int64_t kInputs = 2304, kOutputs = 40, kPanels = 8, kGroup = 32;
   const bool coded = dtype > kFloat16;
   const std::string name = "dtype " + std::to_string(dtype) + (rotated ? " rotated" : "");
@@ -73,6 +73,8 @@ void products(Dtype dtype, bool rotated) {
   if (coded) matrix.group = rotated ? 64 : kGroup, matrix.inputs = kInputs;
   if (coded && !rotated) {
     fill_with_codes(matrix, kPanels);
+    matrix.compact = compact;
+    if (compact.plain_bits) matrix.scales[0].values.dtype = compact.grid ? kOddNibble : kNibble;
   } else {
     if (rotated) {
       matrix.scales[0] = {zero_rows(kPanels / 4, kInputs, kBfloat16), 6};
@@ -123,7 +125,7 @@ void heads() {
   const Heads part{random_rows(3, 48), {random_rows(2, 24), 1e-5, true}};
   const Rows table = random_rows(5, 24);
   const int64_t positions[] = {4, 0, 2};
-  print("heads", sc_prepare_heads(&part, 1, 24, &table, positions, kThreads), part.values);
+  print("heads", sc_prepare_heads(&part, 1, 24, &table, positions, nullptr, kThreads), part.values);
 }
 
 void sampling() {
@@ -142,6 +144,10 @@ int main() {
   for (const Dtype dtype :
        {kFloat32, kBfloat16, kFloat16, kE4m3, kInt8, kInt4, kInt5, kInt6, kTable, kFineTable})
     products(dtype, false);
+  std::vector<uint32_t> grid(512);
+  for (uint32_t& entry : grid) entry = generator() & 0x07070707;
+  products(kInt4, false, {0, 0, 3, 4, nullptr});
+  products(kByteTable, false, {9, 2, 1, 0, grid.data()});
   for (const Dtype dtype : {kInt8, kInt4, kInt5}) products(dtype, true);
   for (const Dtype dtype : {kFloat32, kBfloat16, kFloat16, kE4m3, kE5m2}) attention(dtype);
   heads();

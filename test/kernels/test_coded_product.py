@@ -4,21 +4,36 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
-from sglang_cohere.cpu.abi import DTYPES, FACTOR_DTYPES, Epilogue
+from sglang_cohere.cpu.abi import DTYPES, FACTOR_DTYPES, Epilogue, Nibbles
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantised import CodedRows, Coding, Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.quantised import (
+    CodedRows,
+    Coding,
+    Factor,
+    QuantisedMatrix,
+    grid_codes,
+)
 from sglang_cohere.cpu.matrices.repack import repack
+from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
 
 FP8 = Coding(8, is_fp8=True)
 SMALL_TABLE = Coding(4, table=(0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -7.5))
 LARGE_TABLE = Coding(4, table=(-8191, 8191, *(level**4 for level in range(-6, 8))))
-SYMMETRIC = [*map(Coding.symmetric, range(2, 9)), SMALL_TABLE, LARGE_TABLE, FP8]
+BYTE_TABLE = Coding(4, table=(-63, 63, *range(-40, 44, 6)))
+SYMMETRIC = [
+    *map(Coding.symmetric, range(2, 9)),
+    Coding(1, table=(-1, 1)),
+    BYTE_TABLE,
+    SMALL_TABLE,
+    LARGE_TABLE,
+    FP8,
+]
 WITH_OFFSETS = [Coding(bits, zero) for bits in (2, 4, 5, 6, 8) for zero in (0, 2 ** (bits - 1) - 1)]
 
 
 def described(coding, codes, scales, offsets=(), positions=None):
     def unpack(rows):
-        cut = {id(factor): Factor(factor.values[rows], factor.span) for factor in scales + offsets}
+        cut = {id(f): f._replace(values=f.values[rows]) for f in scales + offsets}
         return CodedRows(codes[rows], *(tuple(cut[id(f)] for f in fs) for fs in (scales, offsets)))
 
     rows, columns = map(range, codes.shape)
@@ -57,6 +72,23 @@ def test_every_coding_is_multiplied_across_depth_blocks_and_tiles(library, codin
         x[:, ::16] = 127
         matrix.multiply(x, {"y": out})
         assert (out - x.double() @ weights.T).abs().max() < 1e-5 * out.abs().max()
+
+
+@pytest.mark.parametrize("kind", [kind for kind, (coding, _) in BLOCK_TYPES.items() if coding.grid])
+def test_every_grid_is_multiplied_across_depth_blocks_and_tiles(library, kind):
+    torch.manual_seed(0)
+    coding, _ = BLOCK_TYPES[kind]
+    indices = torch.randint(len(coding.grid) // 4, (70, 2400 // coding.grid_width))
+    codes = grid_codes(indices, torch.randint(256, (70, 300)) if coding.has_signs else None)
+    steps = Factor(2 * torch.randint(16, (70, 150), dtype=torch.int8) + 1, 16, Nibbles.ODD)
+    source = described(coding, codes, (steps, Factor(torch.randn(70, 10).half(), 256)))
+    matrix = repack(library, source, "y", Part(70))
+    weights = source.dequantise()
+    torch.testing.assert_close(matrix.read(torch.arange(70)), weights)
+    for tokens in (1, 2, 5, 29):
+        x = exact_inputs(tokens, 2400)
+        matrix.multiply(x, {"y": (out := torch.empty(tokens, 70))})
+        assert (out - x.double() @ weights.double().T).abs().max() < 1e-5 * out.abs().max()
 
 
 @given(

@@ -33,6 +33,17 @@ def test_heads_are_normalised_then_rotated(library, tokens, heads, head_dim, nor
     )
 
 
+@given(st.integers(1, 30), st.lists(st.integers(0, 2), min_size=1, max_size=64))
+def test_split_pairs_turn_by_their_own_axis(library, tokens, axes):
+    torch.manual_seed(0)
+    table = torch.randn(50, 2 * len(axes))
+    positions = torch.randint(50, (tokens, 3))
+    x = torch.randn(tokens, 6 * len(axes))
+    expected = reference.rotate_by_axes(x, table, positions, axes)
+    bind_heads(library, [(x, None)], 2 * len(axes), table, positions, axes)()
+    torch.testing.assert_close(x.double(), expected, atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("position", [-1, 50])
 def test_position_outside_the_table_is_refused(library, position):
     with pytest.raises(IndexError):

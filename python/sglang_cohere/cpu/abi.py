@@ -3,7 +3,7 @@
 import ctypes
 import enum
 from collections.abc import Callable, Mapping
-from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_uint8, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_uint8, c_void_p
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ FACTOR_DTYPES = DTYPES | {torch.float8_e4m3fn: 3, torch.int8: 5}
 INTEGER_DTYPES = {8: 5, 4: 6, 5: 7, 6: 8}
 TABLE_DTYPE = 9
 FINE_TABLE_DTYPE = 10
+BYTE_TABLE_DTYPE = 11
 _KEPT_SIZES = 16
 
 
@@ -25,6 +26,14 @@ class Epilogue(enum.IntEnum):
     SWIGLU = 2
     GATE = 3
     GELU = 4
+
+
+class Nibbles:
+    """The dtypes of factors that take four bits: 0 to 15, or the odd numbers up to 31."""
+
+    NONE = 0
+    PLAIN = 12
+    ODD = 13
 
 
 class Rows(Structure):
@@ -41,6 +50,16 @@ class Factor(Structure):
     _fields_ = (("values", Rows), ("shift", c_int64))
 
 
+class Compact(Structure):
+    _fields_ = (
+        ("index_bits", c_int64),
+        ("indices", c_int64),
+        ("plain_bits", c_int64),
+        ("shift", c_int64),
+        ("grid", c_void_p),
+    )
+
+
 class Packed(Structure):
     _fields_ = (
         ("data", c_void_p),
@@ -55,6 +74,7 @@ class Packed(Structure):
         ("input_scales", c_void_p),
         ("unit", c_double),
         ("digits", c_uint8 * 64 * 2),
+        ("compact", Compact),
     )
 
 
@@ -131,7 +151,7 @@ _SIGNATURES = {
     "sc_unpack": (POINTER(Packed), c_int64, c_void_p, POINTER(Rows)),
     "sc_multiply": (POINTER(Rows), POINTER(Norm), POINTER(Packed), POINTER(Section), c_int64),
     "sc_run_experts": (POINTER(Rows), POINTER(Norm), POINTER(Experts)),
-    "sc_prepare_heads": (POINTER(Heads), c_int64, c_int64, POINTER(Rows), c_void_p),
+    "sc_prepare_heads": (POINTER(Heads), c_int64, c_int64, POINTER(Rows), c_void_p, c_char_p),
     "sc_attend": (POINTER(Attention),),
     "sc_sample": (POINTER(Rows), c_void_p, c_void_p),
 }

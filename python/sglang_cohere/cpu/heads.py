@@ -15,12 +15,16 @@ def bind_heads(
     head_dim: int,
     table: Tensor | None,
     positions: Tensor,
+    axes: Sequence[int] = (),
 ) -> Callable[[], None]:
     """A call that normalises, then rotates, each [token, heads x head_dim].
 
-    `table` has [cos | sin] rows.
+    `table` has [cos | sin] rows. With `axes`, a token has three positions, of which each pair takes
+    one, and a pair lies half a head apart.
     """
     tokens = len(positions)
+    if axes and (len(axes) != head_dim // 2 or not set(axes) <= {0, 1, 2}):
+        raise ValueError(f"Each of a head's {head_dim // 2} pairs needs one of three axes.")
     described = (abi.Heads * len(parts))()
     for index, (values, norm) in enumerate(parts):
         heads = values.shape[1] // head_dim
@@ -33,7 +37,8 @@ def bind_heads(
         len(parts),
         head_dim,
         None if table is None else _float32_rows(table, None, head_dim),
-        abi.address_of_indices(positions, tokens),
+        abi.address_of_indices(positions, 3 * tokens if axes else tokens),
+        bytes(axes) or None,
         keep=(parts, table, positions),
     )
 

@@ -56,6 +56,13 @@ def rotate(x: Tensor, table: Tensor, positions: Tensor) -> Tensor:
     return torch.stack((even * cos - odd * sin, odd * cos + even * sin), dim=-1).flatten(1)
 
 
+def rotate_by_axes(x: Tensor, table: Tensor, positions: Tensor, axes: list[int]) -> Tensor:
+    """`positions` is [token, axis], and a pair lies half a head apart."""
+    cos, sin = table.gather(0, positions[:, axes * 2])[:, None].double().chunk(2, dim=-1)
+    first, second = x.double().unflatten(1, (-1, 2, len(axes))).unbind(2)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).flatten(1)
+
+
 def attend(
     batch: PagedBatch, queries: Tensor, cache: tuple[Tensor, Tensor], head_dim: int, scale: float
 ) -> Tensor:

@@ -20,6 +20,11 @@ enum Dtype : int64_t {
   kInt6,
   kTable,
   kFineTable,
+  kByteTable,
+  // These are for factors only. A byte holds n for two groups, and the second kind stands for 2n
+  // + 1.
+  kNibble,
+  kOddNibble,
 };
 
 // A matrix whose rows are contiguous. `stride` counts elements.
@@ -33,6 +38,13 @@ struct Rows {
 struct Factor {
   Rows values;
   int64_t shift;
+};
+
+// How 4-bit codes are stored in fewer bits, which compact.h draws. Absent when all are zero.
+struct Compact {
+  int64_t index_bits, indices, plain_bits;
+  int64_t shift;  // Added to each code that has no grid.
+  const uint32_t* grid;
 };
 
 // Weights in panels; formats.h, integer_formats.h and fp8_arithmetic.h draw the layouts.
@@ -52,6 +64,7 @@ struct Packed {
   // A table's levels count in this unit. Its low and high digits repeat to fill any vector.
   double unit;
   uint8_t digits[2][64];
+  Compact compact;
 };
 
 // How rounding makes up for its errors, over the inputs of one write. Absent when `rank` is 0.
@@ -162,7 +175,8 @@ SC_EXPORT Status sc_run_experts(const Rows* x, const Norm* norm, const Experts* 
 
 // Normalises each head, then rotates it. A row of `table` is [cos | sin]; null skips that.
 SC_EXPORT Status sc_prepare_heads(const Heads* parts, int64_t part_count, int64_t head_dim,
-                                  const Rows* table, const int64_t* positions, int threads);
+                                  const Rows* table, const int64_t* positions, const uint8_t* axes,
+                                  int threads);
 
 SC_EXPORT Status sc_attend(const Attention* attention, int threads);
 

@@ -13,17 +13,39 @@ constexpr int64_t kStretch = 256;
 constexpr int64_t kSectionPanels = 4;
 constexpr int64_t kFactorWidth = kSectionPanels * kPanelWidth;
 
+template <bool IsOdd>
+struct Nibbles {
+  uint8_t both;
+};
+
+template <class T>
+constexpr int kIsNibbles = std::is_same_v<T, Nibbles<false>> || std::is_same_v<T, Nibbles<true>>;
+
+template <class T>
+SC_INLINE Floats load_factor(const T* values, int64_t) {
+  return load(values);
+}
+
+template <bool IsOdd>
+SC_INLINE Floats load_factor(const Nibbles<IsOdd>* values, int64_t group) {
+  const Ints nibbles = bytes_as_ints(bytes_at(values)) >> int(group % 2 * 4) & 15;
+  return __builtin_convertvector(IsOdd ? nibbles + nibbles + 1 : nibbles, Floats);
+}
+
 template <class T>
 SC_INLINE T* factor_at(const Factor& factor, uint64_t panel, int64_t input) {
-  return row_of<T>(factor.values, panel / kSectionPanels) + (input >> factor.shift) * kFactorWidth +
+  const int64_t place = input >> (factor.shift + kIsNibbles<T>);
+  return row_of<T>(factor.values, panel / kSectionPanels) + place * kFactorWidth +
          panel % kSectionPanels * kPanelWidth;
 }
 
-// A first factor may also be one byte wide.
+// A first factor may also be a byte or a nibble wide.
 template <class Body>
 SC_INLINE void with_factor_element(Dtype dtype, Body body) {
   if (dtype == kInt8) return body(int8_t{});
   if (dtype == kE4m3) return body(E4m3{});
+  if (dtype == kNibble) return body(Nibbles<false>{});
+  if (dtype == kOddNibble) return body(Nibbles<true>{});
   with_element(dtype, body);
 }
 
@@ -33,7 +55,7 @@ SC_INLINE void fetch_later(const T* values, bool spares_caches) {
   constexpr int64_t kAheadBytes = 1024;
   constexpr int kLines = ceil_div(Vectors * kLanes * sizeof(T), kCacheLine);
   fetch<kLines>(reinterpret_cast<const char*>(values) + kAheadBytes, kCacheLine,
-                kLanes == 8 && spares_caches);
+                kLanes >= 8 && spares_caches);
 }
 
 // Writes `Vectors` vectors for each of `groups` groups, from `input` on, within one stretch.
@@ -54,13 +76,27 @@ __attribute__((noinline)) void widen_factors(const Factor (&factors)[2], int64_t
   with_factor_element(fine.values.dtype, [&](auto element) __attribute__((always_inline)) {
     auto each_group = [&](bool has_coarse, bool varies) __attribute__((always_inline)) {
       if (has_coarse && !varies) load_coarse();
+      // Nibbles that follow the groups one to one need no arithmetic on addresses.
+      if constexpr (kIsNibbles<decltype(element)>)
+        if (has_coarse && !varies && group == 1 << fine.shift && groups % 2 == 0) {
+          const auto* values = factor_at<decltype(element)>(fine, panel, input);
+          for (; groups > 0; groups -= 2, values += kFactorWidth, out += 2 * Vectors) {
+            fetch_later<Vectors>(values, spares_caches);
+#pragma GCC unroll 16
+            for (int i = 0; i < 2 * Vectors; ++i)
+              out[i] = load_factor(values + i % Vectors * kLanes, i / Vectors) * times[i % Vectors];
+          }
+          return;
+        }
       for (; groups > 0; --groups, input += group, out += Vectors) {
         const auto* values = factor_at<decltype(element)>(fine, panel, input);
         fetch_later<Vectors>(values, spares_caches);
         if (varies) load_coarse();
 #pragma GCC unroll 16
-        for (int v = 0; v < Vectors; ++v)
-          out[v] = has_coarse ? load(values + v * kLanes) * times[v] : load(values + v * kLanes);
+        for (int v = 0; v < Vectors; ++v) {
+          const Floats value = load_factor(values + v * kLanes, input >> fine.shift);
+          out[v] = has_coarse ? value * times[v] : value;
+        }
       }
     };
     if (!coarse.values.data) return each_group(false, false);

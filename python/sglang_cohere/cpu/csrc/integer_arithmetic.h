@@ -1,6 +1,7 @@
 // How a product stages and multiplies integers.
 #pragma once
 
+#include "compact.h"
 #include "integer_formats.h"
 #include "rotation.h"
 #include "tile.h"
@@ -32,9 +33,10 @@ class IntegerArithmetic {
     }
   }
 
-  template <int Tokens, int PanelCount>
+  // `x` is the start of the depth block in which the slice lies.
+  template <int Tokens, int PanelCount, class Ahead = Lookahead>
   __attribute__((noinline)) static void multiply(const Packed& matrix, const float* x,
-                                                 const Slice& slice, Sums out, Lookahead ahead) {
+                                                 const Slice& slice, Sums out, Ahead ahead) {
     constexpr int kVectors = PanelCount * kPanelVectors;
     // A lone token takes its panels in turns, which leaves registers for weights and masks.
     constexpr int kTurnPanels = Tokens > 1 ? PanelCount : std::min(PanelCount, 4 / kPanelVectors);
@@ -45,7 +47,10 @@ class IntegerArithmetic {
     const float lift = matrix.lift;
     const Run* runs = reinterpret_cast<const Run*>(x + kBlockWords);
     Panels panels = slice.panels;
-    ahead = ahead.for_tokens<Tokens>();
+    ahead = ahead.template for_tokens<Tokens>();
+    const int64_t skipped = slice.first_step % (kBlockWords / Format::kParts);
+    x += skipped * Format::kParts;
+    runs += skipped >> __builtin_ctzll(run_steps);
 
     // The registers hold a run's integer sums, so the float32 ones stay in the first-level cache.
     Floats sums[Tokens][kVectors];
@@ -70,9 +75,9 @@ class IntegerArithmetic {
           const int64_t skip = turn * kTurnPanels * panels.panel_bytes;
           const int v = turn * kTurnVectors;
           Words dots[Tokens][kTurnVectors];
-          multiply_run<kTurnPanels>(
-              matrix, x, runs, run_steps, {panels.data + skip, panels.panel_bytes},
-              {ahead.data + skip, ahead.step_bytes, ahead.spares_caches}, dots);
+          multiply_run<kTurnPanels>(matrix, x, runs, run_steps,
+                                    {panels.data + skip, panels.panel_bytes},
+                                    ahead.from_panel(turn * kTurnPanels, panels), dots);
           if (has_offsets) {
             add_run<true>(dots, runs, scales[group] + v, offsets[group] + v, lift, sums, v);
           } else {
@@ -103,9 +108,9 @@ class IntegerArithmetic {
     return std::min<int64_t>(matrix.group, shorten ? kUnrotatedRun : Format::kMaxRun);
   }
 
-  template <int PanelCount, int Tokens, int Vectors>
+  template <int PanelCount, class Ahead, int Tokens, int Vectors>
   static SC_INLINE void multiply_run(const Packed& matrix, const float* x, const Run* runs,
-                                     int64_t steps, Panels panels, Lookahead ahead,
+                                     int64_t steps, Panels panels, Ahead ahead,
                                      Words (&done)[Tokens][Vectors]) {
     constexpr bool kCrowded = Tokens > 1;
     Words dots[Tokens][Vectors];

@@ -155,6 +155,32 @@ struct TableFormat : NarrowFormat<4, 16> {
   }
 };
 
+// A table of 7-bit entries, whose sums of two products just fit 16 bits.
+struct ByteTableFormat : NarrowCodes<4> {
+  static constexpr int kZero = 64, kMaxRun = 32;
+  static constexpr bool kHasTable = true;
+
+  static uint32_t start(int front, int back) { return -kZero * (front + back); }
+  template <bool Crowded>
+  static SC_INLINE Words unpack(const Packed& matrix, const char* weights, int part) {
+    return TableFormat::unpack<Crowded>(matrix, weights, part);
+  }
+#ifndef SC_HAS_BYTE_DOT
+  static SC_INLINE Words accumulate(Words x, Words weights, Words sums) {
+    return add_scaled_pairs(weights, x, Words{} + 0x00010001, sums);
+  }
+  static SC_INLINE void accumulate(const Words (&x)[2], Words weights, Words& a, Words& b) {
+    a = accumulate(x[0], weights, a);
+    b = accumulate(x[1], weights, b);
+  }
+#endif
+};
+
+template <class Format>
+constexpr bool kMayBeCompact =
+    std::is_same_v<Format, Int4Format> || std::is_same_v<Format, TableFormat> ||
+    std::is_same_v<Format, ByteTableFormat>;
+
 // A table of 14-bit entries, as two digits. Wider digits would saturate a sum of two products.
 struct FineTableFormat : NarrowCodes<4> {
   static constexpr int kZero = 8192, kMaxRun = 64;

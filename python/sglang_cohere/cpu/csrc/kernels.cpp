@@ -72,8 +72,10 @@ Status sc_run_experts(const Rows* x, const Norm* norm, const Experts* experts, i
 }
 
 Status sc_prepare_heads(const Heads* parts, int64_t part_count, int64_t head_dim, const Rows* table,
-                        const int64_t* positions, int threads) {
-  return prepare_heads(parts, part_count, head_dim, table, positions, threads);
+                        const int64_t* positions, const uint8_t* axes, int threads) try {
+  return prepare_heads(parts, part_count, head_dim, table, positions, axes, threads);
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 Status sc_attend(const Attention* attention, int threads) try {

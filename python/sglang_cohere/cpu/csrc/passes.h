@@ -14,6 +14,7 @@ SC_INLINE void with_format(Dtype dtype, Body body) {
   if (dtype == kInt6) return body(NarrowFormat<6>{});
   if (dtype == kTable) return body(TableFormat{});
   if (dtype == kFineTable) return body(FineTableFormat{});
+  if (dtype == kByteTable) return body(ByteTableFormat{});
   if (dtype == kE4m3) return body(Fp8Format{});
   if (dtype == kInt8) return body(Int8Format{});
   if (dtype == kBfloat16) return body(Bf16Format{});
@@ -49,8 +50,8 @@ class Passes {
       pass->staged = operands;
       operands += round_up(pass->operand_floats, kLineFloats);
     }
-    const bool takes_long_runs = std::all_of(passes_.begin(), passes_.end(),
-                                             [](const auto& pass) { return pass->is_one_stream; });
+    const bool takes_long_runs = std::all_of(
+        passes_.begin(), passes_.end(), [](const auto& pass) { return pass->takes_long_runs; });
 #pragma omp parallel num_threads(threads_)
     {
 #pragma omp for

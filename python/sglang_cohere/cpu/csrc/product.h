@@ -23,8 +23,10 @@ constexpr int stream_panels(int tokens) {
 constexpr int kStreamTokens = kSumRegisters / (2 * kTileVectors);
 // Measured on Zen 5 and Zen 3. On Zen 3 the longer distance loses 8%.
 constexpr int64_t kStreamAheadBytes = kLanes == 16 ? 1024 : 384;
-// On Zen 5, one token reads our own int4 and int8 a fifth faster as a single stream, with a long
-// lookahead and long runs of tasks for each thread. Formats that take longer to unpack lose.
+// On Zen 5, one token reads up to a tenth faster when a thread's tasks follow each other in memory.
+constexpr bool kLongRunsPay = kLanes == 16;
+// There it reads our own int4 and int8 faster still as a single stream, with a long lookahead.
+// Formats that take longer to unpack lose.
 template <class Format>
 constexpr bool kHasOneStream =
     kLanes == 16 && (std::is_same_v<Format, Int4Format> || std::is_same_v<Format, Int8Format>);
@@ -38,9 +40,9 @@ template <class Format>
 constexpr bool kUnpacksOnce = false;
 #endif
 // Weights that pass by the outer caches leave Python's code and data there for the rest of the
-// step. Measured on Zen 3. Intel's CPUs keep fewer such fetches in flight.
+// step. Measured on Zen 3 and Zen 5. Intel's CPUs keep fewer such fetches in flight.
 inline bool can_spare_caches() {
-#if SC_LANES == 8 && defined(__x86_64__)
+#if SC_LANES >= 8 && defined(__x86_64__)
   return __builtin_cpu_is("amd");
 #else
   return false;
@@ -63,7 +65,7 @@ class Pass {
 
   int64_t tokens, tasks;
   int64_t operand_floats, own_floats;  // The scratch that it needs: shared, and for each thread.
-  bool is_one_stream;
+  bool takes_long_runs;
   float* staged = nullptr;
 };
 
@@ -83,10 +85,11 @@ class Product final : public Pass {
         rows_(rows),
         norm_(norm),
         matrix_(matrix),
+        expander_(matrix.compact),
         steps_(ceil_div(matrix.group ? matrix.inputs : x.columns, Format::kStepInputs)),
         depth_blocks_(ceil_div(steps_, kBlockSteps)),
         blocks_(ceil_div(rows.count, kBlockTokens)) {
-    is_one_stream = kHasOneStream<Format> && rows.count == 1 && matrix.input_scales;
+    takes_long_runs = kLongRunsPay && rows.count == 1;
     groups_ = split(sections, section_count, threads);
     tokens = rows.count;
     tasks = groups_.size() * blocks_;
@@ -145,7 +148,7 @@ class Product final : public Pass {
     // Wide groups reuse a block's operands; narrow ones keep every thread busy to the end.
     constexpr int64_t kTasksPerThread = 8;
     const int64_t even = round_up(ceil_div(total, threads * kTasksPerThread), kSectionPanels);
-    const bool is_narrow = rows_.count <= kStreamTokens && !is_one_stream;
+    const bool is_narrow = rows_.count <= kStreamTokens && !takes_long_runs;
     const int64_t width = is_narrow ? kSectionPanels : std::min(kGroupPanels, even);
     std::vector<PanelGroup> groups;
     for (int64_t i = 0; i < count; ++i)
@@ -162,8 +165,12 @@ class Product final : public Pass {
     const int64_t index = group.section->first_panel + group.first + panel;
     const int64_t first_step = depth_block * kBlockSteps;
     const char* data = matrix_.data + index * matrix_.panel_bytes + first_step * Format::kStepBytes;
-    return {{data, matrix_.panel_bytes}, index, first_step, steps_in(depth_block)};
+    Panels panels{data, matrix_.panel_bytes};
+    if (is_compact()) panels = expander_.panels_at(matrix_, index, first_step / kCompactLines);
+    return {panels, index, first_step, steps_in(depth_block)};
   }
+
+  bool is_compact() const { return kMayBeCompact<Format> && expander_.block_bytes; }
 
   int64_t steps_in(int64_t depth_block) const {
     return std::min(kBlockSteps, steps_ - depth_block * kBlockSteps);
@@ -172,7 +179,8 @@ class Product final : public Pass {
   // Few tokens: memory sets the pace, so read several panels at once, each from end to end.
   void stream(const PanelGroup& group, int64_t first, int64_t tokens, Sums sums) const {
     if constexpr (kHasOneStream<Format>)
-      if (is_one_stream) return read_panels<1, 1>(group, first, sums, kOneStreamAheadBytes);
+      if (rows_.count == 1 && matrix_.input_scales)
+        return read_panels<1, 1>(group, first, sums, kOneStreamAheadBytes);
     with_constant<kStreamTokens>(tokens, [&](auto count) {
       read_panels<count, stream_panels(count)>(group, first, sums, kStreamAheadBytes);
     });
@@ -184,10 +192,31 @@ class Product final : public Pass {
     for (int64_t panel = 0; panel < group.count; panel += PanelCount)
       for (int64_t block = 0; block < depth_blocks_; ++block) {
         const Slice weights = slice(group, panel, block);
+        if constexpr (kMayBeCompact<Format>)
+          if (is_compact()) {
+            read_compact<Tokens, PanelCount>(operands(block, first), weights, sums.from(panel, 0));
+            continue;
+          }
         Arithmetic::template multiply<Tokens, PanelCount>(
             matrix_, operands(block, first), weights, sums.from(panel, 0),
-            {weights.panels.data + ahead_bytes, kFetchBytes, spares_caches});
+            Lookahead{weights.panels.data + ahead_bytes, kFetchBytes, spares_caches});
       }
+  }
+
+  // Each block is multiplied as soon as it is expanded, and the next arrives meanwhile.
+  template <int Tokens, int PanelCount>
+  __attribute__((noinline)) void read_compact(const float* x, Slice weights, Sums sums) const {
+    const int64_t bytes = expander_.block_bytes;
+    const int64_t end = weights.first_step + weights.steps;
+    for (; weights.first_step < end; weights.first_step += kCompactLines) {
+      weights.steps = std::min(kCompactLines, end - weights.first_step);
+      const Expanded<PanelCount, 1> lines(expander_, weights);
+      weights.panels.data += kSectionPanels * bytes;
+      const int64_t share = bytes / kCompactLines;
+      const Lookahead ahead{weights.panels.data, PanelCount * share, can_spare_caches()};
+      Arithmetic::template multiply<Tokens, PanelCount>(matrix_, x, lines.slice(), sums,
+                                                        CompactLookahead{ahead, share});
+    }
   }
 
   // Many tokens: each tile uses a cached slice of weights and fetches its share of the next.
@@ -223,6 +252,13 @@ class Product final : public Pass {
         const Slice next = !last_panel                 ? slice(group, panel + PanelCount, block)
                            : block + 1 < depth_blocks_ ? slice(group, 0, block + 1)
                                                        : weights;
+        if constexpr (kMayBeCompact<Format>)
+          if (is_compact()) {
+            const Expanded<PanelCount, kBlockSteps / kCompactLines> lines(expander_, weights,
+                                                                          next.panels.data);
+            body(block, panel, lines.slice(), lines.slice().panels.data);
+            continue;
+          }
         body(block, panel, weights, next.panels.data);
       }
   }
@@ -256,6 +292,7 @@ class Product final : public Pass {
   const TokenRows rows_;
   const Norm& norm_;
   const Packed& matrix_;
+  const Expander expander_;
   const int64_t steps_, depth_blocks_, blocks_;
   std::vector<PanelGroup> groups_;
 };

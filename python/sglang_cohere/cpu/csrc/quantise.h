@@ -1,6 +1,7 @@
 // Rounds rows of weights to integer panels, and back.
 #pragma once
 
+#include "compact.h"
 #include "feedback.h"
 #include "integer_formats.h"
 #include "rotation.h"
@@ -148,13 +149,20 @@ float level_of(const Packed& matrix, const char* words, int64_t input) {
 
 template <class Format>
 void dequantise_row(const Packed& matrix, int64_t output, float* values) {
+  const int64_t panel = output / kPanelWidth;
+  const Expander expander(matrix.compact);
+  const bool is_compact = expander.block_bytes;
+  char lines[kCompactLines * kCacheLine];
   const char* words =
-      matrix.data + output / kPanelWidth * matrix.panel_bytes + output % kPanelWidth * 4;
+      (is_compact ? lines : matrix.data + panel * matrix.panel_bytes) + output % kPanelWidth * 4;
   for (int64_t first = 0; first < matrix.inputs; first += matrix.group) {
+    const int64_t skipped = is_compact ? first - first % kCompactInputs : 0;
+    if (is_compact && first == skipped)
+      expander.expand(expander.panels_at(matrix, panel, first / kCompactInputs).data, lines);
     const float scale = factor_of(matrix.scales, output, first);
     const float offset = factor_of(matrix.offsets, output, first);
     for (int64_t input = first; input < first + matrix.group; ++input)
-      values[input] = level_of<Format>(matrix, words, input) * scale + offset;
+      values[input] = level_of<Format>(matrix, words, input - skipped) * scale + offset;
   }
   if (!matrix.input_scales) return;
   hadamard(values, matrix.inputs, matrix.group);

@@ -49,7 +49,10 @@ struct Lookahead {
   // Known while compiling, so that the tiles of many tokens get no branch.
   template <int Tokens>
   SC_INLINE Lookahead for_tokens() const {
-    return {data, step_bytes, Tokens == 1 && kLanes == 8 && spares_caches};
+    return {data, step_bytes, Tokens == 1 && kLanes >= 8 && spares_caches};
+  }
+  SC_INLINE Lookahead from_panel(int64_t panel, Panels panels) const {
+    return {data + panel * panels.panel_bytes, step_bytes, spares_caches};
   }
 };
 

@@ -34,6 +34,28 @@ SC_INLINE Words masked(Words values) {
   return values & mask;
 }
 
+#ifndef SC_HAS_GATHER
+SC_INLINE Words gather(const uint32_t* table, Words indices) {
+  Words found;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[indices[lane]];
+  return found;
+}
+#endif
+
+#ifndef SC_HAS_SHORT_PICK
+// Picks from 128 shorts, and ignores an index's higher bits.
+inline HalfWords pick_shorts(const uint16_t* table, HalfWords indices) {
+  for (int lane = 0; lane < 2 * kLanes; ++lane) indices[lane] = table[indices[lane] % 128];
+  return indices;
+}
+
+template <uint16_t Bit>
+SC_INLINE HalfWords choose_by_bit(HalfWords bits, HalfWords unset, HalfWords set) {
+  return (bits & Bit) != 0 ? set : unset;
+}
+#endif
+
 // Adding this rounds a small number to a whole one, which is left in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 

@@ -23,9 +23,9 @@ from sglang_cohere.cpu.matrices.quantised import Coding
 from sglang_cohere.cpu.memory import huge_zeros
 
 _SECTION_WIDTH = SECTION_PANELS * PANEL_WIDTH
-# kZero of the two table formats in csrc/integer_formats.h.
-_TABLE_ZERO = 16
-_FINE_TABLE_ZERO = 8192
+# The dtype and kZero of each table format in csrc/integer_formats.h.
+_TABLE_ZEROS = {abi.TABLE_DTYPE: 16, abi.BYTE_TABLE_DTYPE: 64, abi.FINE_TABLE_DTYPE: 8192}
+_LARGEST_ENTRY = 8191
 
 
 def groups_for(coding: Coding) -> tuple[int, ...]:
@@ -37,9 +37,14 @@ class FactorTable(NamedTuple):
     values: Tensor
     """The table, in the layout that csrc/factors.h draws."""
     span: int
+    nibbles: int = abi.Nibbles.NONE
 
     def write(self, first_output: int, values: Tensor) -> None:
         """Takes [output, span] from the start of a section on."""
+        if self.nibbles:
+            values = values >> 1 if self.nibbles == abi.Nibbles.ODD else values
+            values = torch.nn.functional.pad(values, (0, values.shape[1] % 2))
+            values = values[:, ::2] | values[:, 1::2] << 4
         table = self.values[first_output // _SECTION_WIDTH :]
         whole, rest = divmod(len(values), _SECTION_WIDTH)
         table[:whole] = values[: len(values) - rest].unflatten(0, (whole, _SECTION_WIDTH)).mT
@@ -48,6 +53,7 @@ class FactorTable(NamedTuple):
 
     def describe(self) -> abi.Factor:
         rows = abi.rows_of(self.values.flatten(1), dtypes=abi.FACTOR_DTYPES)
+        rows.dtype = self.nibbles or rows.dtype
         return abi.Factor(rows, self.span.bit_length() - 1)
 
 
@@ -78,27 +84,25 @@ class CodedMatrix(PackedMatrix):
         self.scales: list[FactorTable] = []
         self.offsets: list[FactorTable] = []
 
-    def new_table(self, dtype: torch.dtype, span: int) -> FactorTable:
+    def new_table(
+        self, dtype: torch.dtype, span: int, nibbles: int = abi.Nibbles.NONE
+    ) -> FactorTable:
         """A table of zeros to put in `scales` or `offsets`, or in both."""
         if span < self.group or span.bit_count() != 1:
             raise ValueError(f"A span of {span} is not a power of two of whole groups.")
-        shape = (self.panels // SECTION_PANELS, ceil_div(self.width, span), _SECTION_WIDTH)
-        return FactorTable(huge_zeros(shape, dtype), span)
+        columns = ceil_div(self.width, 2 * span if nibbles else span)
+        shape = (self.panels // SECTION_PANELS, columns, _SECTION_WIDTH)
+        return FactorTable(huge_zeros(shape, dtype), span, nibbles)
 
     def write_codes(self, first_output: int, codes: Tensor) -> None:
-        """Takes [output, packed input] bytes from the start of a panel on."""
-        padding = (0, self.width - codes.shape[1], 0, -len(codes) % PANEL_WIDTH)
+        """Takes [output, packed input] bytes from the start of a section on."""
+        padding = (0, self.width - codes.shape[1], 0, -len(codes) % _SECTION_WIDTH)
         if any(padding):
             codes = torch.nn.functional.pad(codes, padding)
         first = first_output // PANEL_WIDTH
         panels = self.weight.data[first : first + len(codes) // PANEL_WIDTH]
-        codes = codes.contiguous()
-        if self.coding.is_fp8:
-            cells = codes.view(torch.int16)
-        else:
-            cells = _pack_words(codes.view(torch.int32), self.coding.bits)
-        lines = panels.flatten(1).view(cells.dtype).unflatten(1, (-1, PANEL_WIDTH))
-        lines.copy_(cells.unflatten(0, (-1, PANEL_WIDTH)).mT)
+        cells = self._in_order(self._cells(codes.contiguous()).unflatten(0, (-1, PANEL_WIDTH)).mT)
+        panels.flatten(1).view(cells.dtype).view(cells.shape).copy_(cells)
 
     def snapshot(self) -> Snapshot:
         return super().snapshot() | {
@@ -125,6 +129,16 @@ class CodedMatrix(PackedMatrix):
 
     def _steps_and_cell(self, dtype: torch.dtype) -> tuple[int, int]:
         return self.width * self.coding.bits // 32, 4
+
+    def _cells(self, codes: Tensor) -> Tensor:
+        """[output, line]"""
+        if self.coding.is_fp8:
+            return codes.view(torch.int16)
+        return _pack_words(codes.view(torch.int32), self.coding.bits)
+
+    def _in_order(self, cells: Tensor) -> Tensor:
+        """A view of [panel, line, output] with the axes of the matrix's memory."""
+        return cells
 
     def _as_source(self, rows: Tensor) -> Tensor:
         raise TypeError("This matrix takes codes, not weights.")
@@ -175,14 +189,21 @@ def _pack_words(quads: Tensor, bits: int) -> Tensor:
 
 
 def _describe_table(table: tuple[float, ...], packed: abi.Packed) -> None:
-    """Stores the table as whole multiples of its smallest entry, or else as 14-bit numbers."""
+    """Stores the table as whole multiples of some unit, or else as 14-bit numbers."""
     smallest = min(abs(level) for level in table if level)
     largest = max(map(abs, table))
-    exact = all(abs(level / smallest - round(level / smallest)) < 1e-4 for level in table)
-    packed.unit = smallest if exact and largest / smallest < _FINE_TABLE_ZERO else largest / 8191
+    # IQ2's levels are 8, 25 and 43, so the unit may be a fraction of the smallest.
+    exact = (
+        unit
+        for unit in (smallest / parts for parts in (1, 2, 8))
+        if largest / unit < _LARGEST_ENTRY + 1
+        and all(abs(level / unit - round(level / unit)) < 1e-4 for level in table)
+    )
+    packed.unit = next(exact, largest / _LARGEST_ENTRY)
     entries = [round(level / packed.unit) for level in table]
-    is_fine = max(map(abs, entries)) >= _TABLE_ZERO
-    packed.dtype = abi.FINE_TABLE_DTYPE if is_fine else abi.TABLE_DTYPE
-    stored = [entry + (_FINE_TABLE_ZERO if is_fine else _TABLE_ZERO) for entry in entries]
+    packed.dtype = next(
+        kind for kind, zero in _TABLE_ZEROS.items() if max(map(abs, entries)) < zero
+    )
+    stored = [entry + _TABLE_ZEROS[packed.dtype] for entry in entries]
     digits = bytes([entry % 128 for entry in stored] * 4 + [entry // 128 for entry in stored] * 4)
     ctypes.memmove(packed.digits, digits, len(digits))

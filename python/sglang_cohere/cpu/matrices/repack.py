@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sglang_cohere.cpu import abi
 from sglang_cohere.cpu.matrices.coded import CodedMatrix, FactorTable, groups_for
+from sglang_cohere.cpu.matrices.compact import CompactMatrix, is_compact
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.quantised import CodedRows, Factor, QuantisedMatrix
 
@@ -25,20 +26,19 @@ def repack(library: abi.Library, source: QuantisedMatrix, name: str, part: Part)
     """Raises FloatingPointError for a weight or a scale that is not finite."""
     sample = next(source[:1].chunks())
     inputs = source.shape[1]
-    bits = min(bits for bits in abi.INTEGER_DTYPES if bits >= source.coding.bits)
-    coding = dataclasses.replace(source.coding, bits=bits)
+    coding = source.coding
+    kind = CompactMatrix if is_compact(coding) else CodedMatrix
+    bits = min(bits for bits in abi.INTEGER_DTYPES if bits >= coding.bits)
     shift = 0
-    if bits > source.coding.bits and not sample.offsets:
-        shift = 2 ** (bits - 1) - coding.zero
-        coding = dataclasses.replace(coding, zero=coding.zero + shift)
+    if bits > coding.bits and kind is CodedMatrix:
+        shift = 0 if sample.offsets else 2 ** (bits - 1) - coding.zero
+        coding = dataclasses.replace(coding, bits=bits, zero=coding.zero + shift)
 
     positions = source.column_positions()
     span = math.gcd(*(factor.span for factor in _factors(sample)))
     group, sources = _arrange(positions // span, bits, groups_for(coding))
     in_order = torch.equal(sources[:inputs], torch.arange(inputs))
-    matrix = CodedMatrix(
-        library, inputs, {name: part}, coding, group, None if in_order else sources
-    )
+    matrix = kind(library, inputs, {name: part}, coding, group, None if in_order else sources)
     picks = _add_tables(matrix, sample, positions[sources[::group]])
 
     first = 0
@@ -91,7 +91,7 @@ def _add_tables(
         while len(columns) > 1 and torch.equal(columns[:-1:2], columns[1::2]):
             columns = columns[::2]
             span = 2 * span
-        picks[id(factor)] = matrix.new_table(factor.values.dtype, span), columns
+        picks[id(factor)] = matrix.new_table(factor.values.dtype, span, factor.nibbles), columns
     matrix.scales = [picks[id(factor)][0] for factor in sample.scales]
     matrix.offsets = [picks[id(factor)][0] for factor in sample.offsets]
     return list(picks.values())

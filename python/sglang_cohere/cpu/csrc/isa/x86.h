@@ -52,6 +52,36 @@ SC_INLINE Words look_up(Words table, Words indices) {
   return found;
 }
 
+#define SC_HAS_GATHER
+SC_INLINE Words gather(const uint32_t* table, Words indices) {
+#if SC_LANES == 16
+  return bits_as<Words>(_mm512_i32gather_epi32(bits_as<__m512i>(indices), table, 4));
+#else
+  return bits_as<Words>(
+      _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), bits_as<__m256i>(indices), 4));
+#endif
+}
+
+// Assembly keeps GCC from copying the table to the stack, and from moving every result twice.
+#if SC_LANES == 16
+#define SC_HAS_SHORT_PICK
+SC_INLINE HalfWords pick_shorts(const uint16_t* table, HalfWords indices) {
+  const auto* parts = reinterpret_cast<const HalfWords*>(table);
+  const __mmask32 high = _mm512_test_epi16_mask(bits_as<__m512i>(indices), _mm512_set1_epi16(64));
+  const __mmask32 low = _mm512_testn_epi16_mask(bits_as<__m512i>(indices), _mm512_set1_epi16(64));
+  asm("vpermi2w %2, %1, %0%{%3%}" : "+v"(indices) : "v"(parts[0]), "m"(parts[1]), "Yk"(low));
+  asm("vpermi2w %2, %1, %0%{%3%}" : "+v"(indices) : "v"(parts[2]), "m"(parts[3]), "Yk"(high));
+  return indices;
+}
+
+template <uint16_t Bit>
+SC_INLINE HalfWords choose_by_bit(HalfWords bits, HalfWords unset, HalfWords set) {
+  const __mmask32 is_set = _mm512_test_epi16_mask(bits_as<__m512i>(bits), _mm512_set1_epi16(Bit));
+  asm("vpblendmw %1, %0, %0%{%2%}" : "+v"(unset) : "v"(set), "Yk"(is_set));
+  return unset;
+}
+#endif
+
 // Both extend the sign.
 SC_INLINE Shorts bytes_as_shorts(const Bytes& bytes) {
   Shorts shorts;
