@@ -1,9 +1,11 @@
 import dataclasses
 import json
+import shutil
 
 import gguf
 import pytest
 import torch
+from huggingface_hub import ModelInfo
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -14,13 +16,18 @@ from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.evals.checkpoint import read_tensors as read_safetensors
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.errors import CheckpointError
-from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
+from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES, GgufBlocks
+from sglang_cohere.weights.formats.reader import Stored
 from sglang_cohere.weights.gguf.files import is_cohere_gguf, parts_of
 from sglang_cohere.weights.gguf.folder import ensure_folder, read_tensors
+from sglang_cohere.weights.gguf.header import parse_header, type_number
+from sglang_cohere.weights.gguf.hub import fetch_split_file
 from support.chat import coheres_tokenizer_json
 from support.checkpoints.exported import read_checkpoint
 from support.checkpoints.gguf_models import (
+    PACKAGE_TYPES,
     quantise_with_llama_cpp,
+    rounded_by_llama_cpp,
     write_gguf,
     write_moe_gguf,
     write_values,
@@ -43,6 +50,14 @@ def read_gguf(file):
     return read_checkpoint(folder, tensors=read_tensors(folder))
 
 
+def assert_multiplies(packed, weights):
+    for tokens in (1, 3, 17):
+        # Every run of these rounds without loss.
+        x = torch.randint(-1, 2, (tokens, weights.shape[1])).float()
+        packed.multiply(x, {"y": (out := torch.empty(tokens, len(weights)))})
+        assert (out - x @ weights.T).abs().max() < 1e-5 * out.abs().max()
+
+
 def assert_same_weights(file, source, tmp_path):
     values = dict(read_safetensors(write_values(file, source, tmp_path / "values")))
     weights = read_gguf(file)
@@ -52,18 +67,35 @@ def assert_same_weights(file, source, tmp_path):
         if not isinstance(matrix, torch.Tensor):
             packed = repack(active_library(), matrix, "y", Part(len(matrix)))
             found = packed.read(torch.arange(len(matrix)))
-            if matrix.coding.bits > 3 and "proj" in name:
-                assert 8 * packed.nbytes / found.numel() < 1.03 * matrix.bits_per_weight
+            if "proj" in name:
+                bound = 1.03 if matrix.bits_per_weight > 4.3 else 1.11
+                assert 8 * packed.nbytes / found.numel() < bound * matrix.bits_per_weight
+                assert_multiplies(packed, values[name])
         assert (found - values[name]).abs().max() <= 1e-6 * values[name].abs().max(), name
 
 
-@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("kind", PACKAGE_TYPES)
 def test_blocks_keep_their_values_and_their_size(source, tmp_path, kind):
     assert_same_weights(write_gguf(source, tmp_path / "m.gguf", [kind]), source, tmp_path)
 
 
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_blocks_of_llama_cpps_own_library_keep_their_values_in_any_share(kind):
+    torch.manual_seed(0)
+    blocks, values = rounded_by_llama_cpp(torch.randn(70, 1024), kind)
+    number = torch.tensor(type_number(kind), dtype=torch.uint8)
+    stored = Stored({"m.qweight": blocks, "m.qweight_type": number}, "m", values.shape)
+    whole = GgufBlocks({}).read(stored)
+    for columns in (slice(None), slice(384, 768), slice(100, 900)):
+        packed = repack(active_library(), whole[:, columns], "y", Part(70))
+        torch.testing.assert_close(
+            packed.read(torch.arange(70)), values[:, columns], atol=1e-6, rtol=1e-6
+        )
+        assert_multiplies(packed, values[:, columns])
+
+
 @pytest.mark.parametrize(
-    "kind", ["Q8_0", "Q4_0", "Q5_0", "Q5_1", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS"]
+    "kind", ["Q8_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "IQ2_M", "IQ3_M", "IQ4_XS", "TQ1_0"]
 )
 def test_files_of_llama_cpp_keep_their_values(source, tmp_path, kind):
     file = quantise_with_llama_cpp(write_gguf(source, tmp_path / "f.gguf"), tmp_path / "q", kind)
@@ -126,6 +158,48 @@ def test_tiny_aya_and_north_cut_numbers_into_threes(source, tmp_path, rule):
     assert pieces == ["It's", "Ġ", "90", "817", "263"]
 
 
+def test_header_is_what_the_package_reads(source, tmp_path):
+    def add_every_kind_of_value(writer):
+        for kind in ("uint8", "int8", "uint16", "int16", "int32", "uint64", "int64", "float64"):
+            getattr(writer, f"add_{kind}")(f"x.{kind}", 7)
+        writer.add_bool("x.flag", True)
+        writer.add_string("x.text", TEXT)
+        writer.add_array("x.flags", [True, False])
+        writer.add_custom_alignment(128)
+
+    file = write_gguf(source, tmp_path / "m.gguf", ["Q4_K", "IQ2_S"], add_every_kind_of_value)
+    header, reader = parse_header(file), gguf.GGUFReader(file)
+    assert header.fields == {n: f.contents() for n, f in reader.fields.items() if n[:5] != "GGUF."}
+    places = {t.name: (t.data_offset, t.n_bytes, t.tensor_type.name) for t in reader.tensors}
+    assert {name: tensor[1:4] for name, tensor in header.tensors.items()} == places
+
+
+@pytest.mark.parametrize("name", ["/Q8/m-Q8_0-00002-of-00003.gguf", ":Q8_0"])
+@pytest.mark.parametrize("architecture", ["cohere2", "llama"])
+def test_reference_to_a_split_file_fetches_every_part(
+    source, tmp_path, monkeypatch, name, architecture
+):
+    (remote := tmp_path / "remote" / "Q8").mkdir(parents=True)
+    name_it = lambda writer: writer.add_string("general.architecture", architecture)  # noqa: E731
+    write_gguf(source, remote / "m-Q8_0.gguf", ["Q8_0"], name_it, split_max_tensors=13)
+    snapshot = tmp_path / "snapshots" / "c0ffee"
+
+    def download(repository, file, revision):
+        assert (repository, revision) in {("someone/model", "v1"), ("someone/model", "c0ffee")}
+        (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(remote.parent / file, snapshot / file)
+
+    files = [{"rfilename": f"Q8/{file.name}"} for file in remote.iterdir()]
+    info = ModelInfo(id="someone/model", siblings=files, gguf={"architecture": architecture})
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: info)
+    first = fetch_split_file(f"someone/model{name}", "v1")
+    if architecture == "llama":
+        assert first is None
+    else:
+        assert_same_weights(first, source, tmp_path)
+
+
 @pytest.mark.parametrize("share", [0.0002, 0.002, 0.5, 0.9999])
 def test_cut_off_file_is_refused(source, tmp_path, share):
     file = write_gguf(source, tmp_path / "m.gguf", ["Q4_0"])
@@ -137,7 +211,11 @@ def test_cut_off_file_is_refused(source, tmp_path, share):
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [
-        ("TQ2_0", None, "GGUF.*is 'TQ2_0', but a CPU runs only 'Q8_0'"),
+        (
+            "Q4_0",
+            lambda w: setattr(w.tensors[0]["token_embd.weight"], "dtype", 144),
+            "type 144.*forks",
+        ),
         ("Q4_0", lambda w: w.add_feed_forward_length(256), "GGUF.*gate_proj.qweight has shape"),
         ("Q4_0", lambda w: w.kv_data[0].pop("cohere2.block_count"), "lacks 'cohere2.block_count'"),
         ("Q4_0", lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.YARN), "rotary scaling"),

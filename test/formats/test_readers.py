@@ -17,7 +17,7 @@ from support.checkpoints.exported import read_checkpoint
 
 DOWN = "model.layers.2.mlp.down_proj"
 # These have no layout of their own.
-WIDENED = {"gptq-4-v2-groups-of-40", "mlx-3"}
+WIDENED = {"gptq-4-v2-groups-of-40"}
 
 
 def packed(matrix):
@@ -96,7 +96,8 @@ def test_gptq_zero_point_conventions_differ_by_one_step(exported):
         ("fp8-block", {"fmt": "e5m2"}, "FP8.*fmt is 'e5m2'"),
         ("modelopt-fp8", {"quant_algo": "W4A8_AWQ"}, "ModelOpt.*'W4A8_AWQ'"),
         ("modelopt-fp8", {"quant_algo": "NVFP4"}, "ModelOpt.*lacks .*weight_scale_2"),
-        ("mlx-4", {"mode": "mxfp4"}, "MLX.*mode is 'mxfp4'"),
+        ("mlx-4", {"mode": "mxfp6"}, "MLX.*mode is 'mxfp6'"),
+        ("mlx-4", {"mode": "mxfp4"}, r"MLX.*group size of mxfp4 is \(4, 64\)"),
         ("mlx-4", {"bits": 8}, "MLX.*has shape"),
         ("bnb-nf4", {"bnb_4bit_quant_type": "fp4"}, "bitsandbytes.*lacks .*fp4"),
         ("bnb-nf4", {"load_in_8bit": True}, "bitsandbytes.*torch.uint8.*torch.int8"),

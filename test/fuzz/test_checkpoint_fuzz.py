@@ -20,7 +20,8 @@ from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.choice import naming_format, read_matrices, reader_for
 from sglang_cohere.weights.gguf import folder as gguf_folder
 from sglang_cohere.weights.gguf.config import config_of
-from sglang_cohere.weights.gguf.files import Header, is_cohere_gguf, read_header
+from sglang_cohere.weights.gguf.files import is_cohere_gguf, read_header
+from sglang_cohere.weights.gguf.header import Header
 from sglang_cohere.weights.gguf.tokenizer import write_tokenizer
 from support.checkpoints.export import RECIPES
 from support.checkpoints.exported import read_checkpoint

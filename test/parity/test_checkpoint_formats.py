@@ -9,9 +9,14 @@ from safetensors.torch import load_file, save_file
 
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import StartError, serve
-from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
 from support.checkpoints.exported import run_exporters
-from support.checkpoints.gguf_models import quantise_with_llama_cpp, write_gguf, write_values
+from support.checkpoints.gguf_models import (
+    PACKAGE_TYPES,
+    quantise_with_llama_cpp,
+    write_gguf,
+    write_values,
+)
+from support.hub import REPOSITORY, serving_repository
 from support.models import BLOCKY, BLOCKY_COMMAND_R, WINDOW, soften, write_model
 from support.parity import BFLOAT16_MEAN_ERROR, INT4_MEAN_ERROR, ask, errors, prompt
 from support.servers import CHUNK
@@ -34,8 +39,8 @@ def assert_close_to_its_values(server, values, window=WINDOW):
 
 
 @contextlib.contextmanager
-def serving_file(file, tmp_path, *flags):
-    env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+def serving_file(file, tmp_path, *flags, **env):
+    env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     with serve(file, "--chunked-prefill-size", CHUNK, *flags, env=env) as server:
         yield server
 
@@ -45,13 +50,15 @@ def test_bare_split_gguf_of_every_block_type_serves_text_and_chat(tmp_path):
     file = write_gguf(
         source,
         tmp_path / "my model.gguf",
-        ["Q5_1", "F16", *BLOCK_TYPES, "BF16"],
+        ["Q5_1", "F16", *PACKAGE_TYPES, "BF16"],
         lambda writer: writer.add_chat_template("{{ bos_token }}<{{ messages[0].content }}>"),
         split_max_tensors=20,
     )
+    (tmp_path / "mmproj-F16.gguf").touch()
     with serving_file(file, tmp_path) as server:
         assert "packed matrices as the GGUF checkpoint has them" in server.log
-        assert "GGUF Q3_K matrices, so they are widened without loss" in server.log
+        assert "widened without loss" not in server.log
+        assert "Images are off" in server.log
         assert server.get("/v1/models")["data"][0]["id"] == str(file)
         assert_close_to_its_values(server, write_values(file, source, tmp_path / "values"))
         chat = {"model": "x", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -59,10 +66,33 @@ def test_bare_split_gguf_of_every_block_type_serves_text_and_chat(tmp_path):
         assert server.generate("Hi", 1)["meta_info"]["prompt_tokens"] == 3
 
 
+@pytest.mark.parametrize(
+    "name", [":Q8_0", pytest.param("/small/m-Q8_0-00002-of-00003.gguf", marks=slow)]
+)
+def test_hub_reference_to_a_split_file_is_served(tmp_path, name):
+    source = write_model(tmp_path / "source", BLOCKY, soften)
+    (folder := tmp_path / "remote" / "small").mkdir(parents=True)
+    file = write_gguf(source, folder / "m-Q8_0.gguf", ["Q8_0"], split_max_tensors=13)
+    with (
+        serving_repository(folder.parent, gguf={"architecture": "cohere2"}) as hub,
+        serving_file(
+            REPOSITORY + name, tmp_path, HF_ENDPOINT=hub, HF_HUB_CACHE=str(tmp_path / "hub")
+        ) as server,
+    ):
+        assert_close_to_its_values(server, write_values(file, source, tmp_path / "values"))
+
+
 @slow
 @pytest.mark.parametrize(
     ("config", "kind"),
-    [(BLOCKY, "Q4_K_M"), (BLOCKY_COMMAND_R, "Q5_K_M"), (BLOCKY_COMMAND_R, "F16")],
+    [
+        (BLOCKY, "Q4_K_M"),
+        (BLOCKY, "Q2_K"),
+        (BLOCKY, "IQ2_M"),
+        (BLOCKY, "IQ3_XXS"),
+        (BLOCKY_COMMAND_R, "Q5_K_M"),
+        (BLOCKY_COMMAND_R, "F16"),
+    ],
 )
 def test_gguf_of_llama_cpp_matches_its_values(tmp_path, config, kind):
     source = write_model(tmp_path / "source", config, soften)
@@ -83,11 +113,16 @@ def test_gguf_of_llama_cpp_matches_its_values(tmp_path, config, kind):
         ("ct-w4a16", 1),
         pytest.param("ct-w8a8", 1, marks=slow),
         ("ct-nvfp4", 1),
+        ("ct-mxfp4", 1),
+        pytest.param("ct-mxfp8", 1, marks=slow),
         ("fp8-block", 1),
         pytest.param("modelopt-fp8", 1, marks=slow),
         pytest.param("modelopt-nvfp4", 1, marks=slow),
         ("mlx-4", 1),
         pytest.param("mlx-8", 1, marks=slow),
+        ("mlx-mxfp4", 1),
+        pytest.param("mlx-mxfp8", 1, marks=slow),
+        pytest.param("mlx-nvfp4", 1, marks=slow),
         ("bnb-nf4", 1),
         pytest.param("bnb-int8", 1, marks=slow),
     ],

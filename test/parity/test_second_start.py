@@ -58,9 +58,10 @@ def test_quantised_checkpoint_which_then_takes_an_update(exported, tmp_path):
 
 
 @pytest.mark.slow
-def test_gguf_file_with_tables_and_two_levels_of_scales(tmp_path, own_cache):
+def test_gguf_file_with_tables_grids_and_two_levels_of_scales(tmp_path, own_cache):
     source = write_model(tmp_path / "source", BLOCKY, soften)
-    file = write_gguf(source, tmp_path / "model.gguf", ["Q4_K", "F16", "IQ4_XS", "Q6_K", "BF16"])
+    kinds = ["Q4_K", "F16", "IQ4_XS", "Q6_K", "BF16", "Q2_K", "IQ2_S", "IQ3_XXS"]
+    file = write_gguf(source, tmp_path / "model.gguf", kinds)
     *switched_off, expected = start(file, 0)
     assert switched_off == [0, 0]
     assert start(file, tmp_path / "packed") == (0, 1, expected)

@@ -1,6 +1,7 @@
 """The same checkpoints as GGUF files, quantised by llama.cpp itself."""
 
 import ctypes
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from sglang_cohere.weights.cache import cache_folder, new_folder
 from sglang_cohere.weights.text_files import read_object
 
 _FILE = "model.gguf"
+_TILE_ROWS = 250
 _FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 _Stored = tuple[str, np.ndarray, gguf.GGMLQuantizationType]
 
@@ -32,7 +34,7 @@ def ensure_gguf(checkpoint: Path, kind: str, architecture: str | None = None) ->
                 tensors = _converted(checkpoint, kind)
                 _write(staging / _FILE, _config(checkpoint), tensors, architecture)
             else:
-                _quantise(ensure_gguf(checkpoint, "F16", architecture), staging / _FILE, kind)
+                quantise(ensure_gguf(checkpoint, "F16", architecture), staging / _FILE, kind)
     return folder / _FILE
 
 
@@ -61,6 +63,33 @@ def ensure_repeated_gguf(checkpoint: Path, part: Path, kind: str) -> Path:
     if not folder.exists():
         with new_folder(folder) as staging:
             _write(staging / _FILE, config, tensors())
+    return folder / _FILE
+
+
+def ensure_tiled_gguf(checkpoint: Path, kind: str) -> Path:
+    """Repeats each matrix's first rows, because rounding all to an IQ type is very slow."""
+    folder = _folder(checkpoint, f"tiled-{kind}")
+    if folder.exists():
+        return folder / _FILE
+    config = _config(checkpoint)
+    rows = {}
+
+    def cut() -> Iterator[_Stored]:
+        for name, data, stored in _converted(checkpoint, "F16"):
+            rows[name] = len(data)
+            yield name, data[:_TILE_ROWS].copy() if data.ndim == 2 else data, stored
+
+    def tiled(file: Path) -> Iterator[_Stored]:
+        for tensor in gguf.GGUFReader(file).tensors:
+            data = tensor.data
+            if data.ndim == 2:
+                data = np.resize(data, (rows[tensor.name], data.shape[1]))
+            yield tensor.name, data, tensor.tensor_type
+
+    with new_folder(folder) as staging, tempfile.TemporaryDirectory() as scratch:
+        _write(source := Path(scratch, "source.gguf"), config, cut())
+        quantise(source, rounded := Path(scratch, "rounded.gguf"), kind)
+        _write(staging / _FILE, config, tiled(rounded))
     return folder / _FILE
 
 
@@ -157,9 +186,15 @@ def _add_experts(writer: Any, spec: ModelSpec) -> None:
     writer.add_expert_gating_func(gating.SIGMOID if spec.experts.sigmoid else gating.SOFTMAX)
 
 
-def _quantise(source: Path, file: Path, kind: str) -> None:
+def quantise(source: Path, file: Path, kind: str) -> None:
     llama = quiet_llama()
     settings = llama.llama_model_quantize_default_params()
     settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if kind.startswith(("IQ1", "IQ2", "IQ3")):
+        # These need each input's importance, and all get the same.
+        widths = {tensor.name: int(tensor.shape[0]) for tensor in gguf.GGUFReader(source).tensors}
+        ones = (ctypes.c_float * max(widths.values()))(*[1] * max(widths.values()))
+        entries = [(name.encode(), ones, width) for name, width in widths.items()]
+        settings.imatrix = (llama.llama_model_imatrix_data * (len(entries) + 1))(*entries)
     if llama.llama_model_quantize(bytes(source), bytes(file), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp could not quantise {source} to {kind}.")

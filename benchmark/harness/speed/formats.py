@@ -1,8 +1,6 @@
 """The command line of benchmark/speed/bench_formats.py."""
 
 import argparse
-import contextlib
-import functools
 import importlib.util
 import math
 import statistics
@@ -11,9 +9,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from harness.peers.gguf_files import ensure_gguf
-from harness.peers.process import run_remotely
-from harness.speed.engines import OURS, our_server
+from harness.peers.ik_llama import IkBuild
+from harness.speed.gguf_race import KINDS, race
 from harness.speed.report import describe_machine
 from harness.speed.stored_formats import FORMATS
 from sglang_cohere.cpu.abi import Epilogue
@@ -21,9 +18,6 @@ from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.matrices.storage import LAYOUTS, Storage
 from sglang_cohere.cpu.threads import claim_cores
-from sglang_cohere.evals.loads import KV_TOKENS, SHORT_LOADS
-from sglang_cohere.evals.random_model import R7B_EIGHTH, write_random_model
-from sglang_cohere.weights.cache import cache_folder
 
 MIN_SHARE = 0.85
 _HIDDEN = 4096
@@ -105,38 +99,9 @@ def compare_products(names: Sequence[str], rounds: int) -> list[str]:
             f"| {name} | {bits:.2f} | {rates[name] / 1e9:.1f} | {share:.0%} of {match} "
             f"| {operations / 1e9:.0f} | {layer.load_seconds * 8e9 / layer.weights:.0f} |"
         )
-        if share < MIN_SHARE:
+        # Narrower codes wait for their expansion, not for memory.
+        if share < MIN_SHARE and bits >= 4:
             missed.append(f"{name}: {share:.0%} of {match}'s bandwidth, not {MIN_SHARE:.0%}")
-    return missed
-
-
-def compare_with_llama_cpp(rounds: int, steps: int) -> list[str]:
-    checkpoint = cache_folder() / "random" / "r7b-8"
-    if not checkpoint.exists():
-        write_random_model(checkpoint, R7B_EIGHTH)
-    file = ensure_gguf(checkpoint, "Q4_K_M")
-    starters = {
-        OURS: functools.partial(our_server, file, "bf16", "--tokenizer-path", str(checkpoint)),
-        "llama.cpp": functools.partial(
-            run_remotely, "llama:LlamaEngine", str(file), torch.get_num_threads(), KV_TOKENS
-        ),
-    }
-    speeds: dict[str, dict[str, list[float]]] = {}
-    with contextlib.ExitStack() as stack:
-        engines = {name: stack.enter_context(start()) for name, start in starters.items()}
-        for seed in range(rounds):
-            for load in SHORT_LOADS:
-                for name, engine in engines.items():
-                    for cell, speed in load.time(engine, 32000, steps, seed).items():
-                        speeds.setdefault(cell, {}).setdefault(name, []).append(speed)
-    print(f"\n| One Q4_K_M file of R7B/8, tokens a second | {' | '.join(starters)} | Ratio |")
-    print("| --- | --- | --- | --- |")
-    missed = []
-    for cell, by_engine in speeds.items():
-        ours, theirs = map(statistics.median, by_engine.values())
-        print(f"| {cell} | {ours:.3g} | {theirs:.3g} | {ours / theirs:.2f}x |")
-        if ours <= theirs:
-            missed.append(f"Q4_K_M, {cell}: {ours / theirs:.2f} times llama.cpp")
     return missed
 
 
@@ -146,12 +111,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--formats", nargs="*", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
     parser.add_argument("--llama", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--files", nargs="*", default=KINDS, metavar="TYPE", help="of llama.cpp's")
+    parser.add_argument("--ik-llama", type=IkBuild.at, metavar="FOLDER", help="with its programs")
     args = parser.parse_args(argv)
     claim_cores(rank=0, ranks=1)
     print(", ".join(f"{key} {value}" for key, value in describe_machine().items()), end="\n\n")
     missed = compare_products(args.formats, args.rounds)
     if args.llama and importlib.util.find_spec("llama_cpp"):
-        missed += compare_with_llama_cpp(args.rounds, steps=32)
+        missed += [miss for kind in args.files for miss in race(kind, args.rounds, args.ik_llama)]
     elif args.llama:
         print("llama.cpp is not installed, so it is not timed. docs/performance.md says how.")
     print("", *(f"MISSED {miss}" for miss in missed), sep="\n")

@@ -17,6 +17,13 @@ def anonymous_bytes(launcher: int) -> int:
     return _total([root, *root.children(recursive=True)], "smaps_rollup", "Pss_Anon")
 
 
+def mapped_weight_bytes(launcher: int) -> int:
+    """The size of the packed weights that a server's processes have mapped."""
+    children = psutil.Process(launcher).children(recursive=True)
+    mappings = [mapping for child in children for mapping in child.memory_maps()]
+    return sum({m.path: m.size for m in mappings if Path(m.path).name == "weights.pt"}.values())
+
+
 class PeakMemory:
     """The most that this process's new descendants held at once.
 

@@ -102,6 +102,8 @@ def _compressed(preset: str) -> dict[str, Any]:
 
 _with = functools.partial
 _GPTQ = {"quant_method": "gptq", "group_size": 128}
+_NARROW_TYPES = ("IQ1_S", "IQ2_XXS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K")
+_WIDE_TYPES = ("MXFP4", "Q4_0", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0")
 FORMATS = {
     "GPTQ 4-bit, act-order": Format({**_GPTQ, "bits": 4}, _with(_gptq, bits=4, act_order=True)),
     "GPTQ 8-bit": Format({**_GPTQ, "bits": 8}, _with(_gptq, bits=8, act_order=False)),
@@ -114,6 +116,6 @@ FORMATS = {
     **{f"MLX {n}-bit": Format({"bits": n, "group_size": 64}, _with(_mlx, bits=n)) for n in (4, 8)},
     **{
         kind: Format({"quant_method": "gguf"}, _with(_gguf, kind=kind))
-        for kind in ("Q4_0", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0")
+        for kind in (*_NARROW_TYPES, *_WIDE_TYPES)
     },
 }

@@ -52,6 +52,8 @@ def method_of(settings: Mapping[str, Any]) -> str:
 
 def fewest_bits(settings: Mapping[str, Any]) -> int:
     """A lower bound on the bits of a weight's code."""
+    if method_of(settings) == "gguf":
+        return 1
     return 8 if settings.get("bits") == 8 or method_of(settings) == "fp8" else 2
 
 

@@ -216,21 +216,24 @@ def modelopt(source, folder, recipe):
     return values
 
 
-def mlx(source, folder, bits, group=64):
+def mlx(source, folder, bits, group=64, mode="affine"):
     import mlx.core as mx
     import numpy as np
     from mlx import nn
     from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
     model, config = load_model(source)
-    model, config = quantize_model(model, config, group, bits)
+    model, config = quantize_model(model, config, group, bits, mode)
     save_model(folder, model)
     save_config(config, folder / "config.json")
     values = {}
     for name, module in model.named_modules():
         if isinstance(module, nn.QuantizedLinear | nn.QuantizedEmbedding):
-            factors = (module.scales.astype(mx.float32), module.biases.astype(mx.float32))
-            weight = mx.dequantize(module.weight, *factors, group_size=group, bits=bits)
+            factors = [module.scales]
+            if mode == "affine":
+                factors = [module.scales.astype(mx.float32), module.biases.astype(mx.float32)]
+            settings = {"group_size": group, "bits": bits, "mode": mode, "dtype": mx.float32}
+            weight = mx.dequantize(module.weight, *factors, **settings)
             values[name] = torch.from_numpy(np.array(weight))
     return values
 
@@ -267,6 +270,8 @@ RECIPES = {
     "ct-fp8-channel": recipe(compressed, preset="FP8_DYNAMIC"),
     "ct-fp8-block": recipe(compressed, preset="FP8_BLOCK"),
     "ct-nvfp4": recipe(compressed, preset="NVFP4"),
+    "ct-mxfp4": recipe(compressed, preset="MXFP4"),
+    "ct-mxfp8": recipe(compressed, preset="MXFP8"),
     "fp8-block": block_fp8,
     "modelopt-fp8": recipe(modelopt, recipe="FP8_DEFAULT_CFG"),
     "modelopt-fp8-channel": recipe(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
@@ -275,6 +280,9 @@ RECIPES = {
     "mlx-4": recipe(mlx, bits=4),
     "mlx-6": recipe(mlx, bits=6),
     "mlx-8": recipe(mlx, bits=8),
+    "mlx-mxfp4": recipe(mlx, bits=4, group=32, mode="mxfp4"),
+    "mlx-mxfp8": recipe(mlx, bits=8, group=32, mode="mxfp8"),
+    "mlx-nvfp4": recipe(mlx, bits=4, group=16, mode="nvfp4"),
     "bnb-nf4": recipe(
         bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     ),

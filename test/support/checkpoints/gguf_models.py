@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -11,7 +12,9 @@ import torch
 from harness.peers import gguf_files
 from sglang_cohere.evals.checkpoint import read_tensors, write_checkpoint
 from sglang_cohere.spec import parse_spec
+from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
 from sglang_cohere.weights.gguf.files import parts_of
+from sglang_cohere.weights.gguf.header import tensor_types, type_number
 from sglang_cohere.weights.names import HEAD
 
 Type = gguf.GGMLQuantizationType
@@ -25,7 +28,18 @@ RANDOM_BLOCKS = {
     "Q6_K": {208: 6e-5},
     "IQ4_NL": {0: 1e-3},
     "IQ4_XS": {0: 6e-5},
+    "IQ1_S": {0: 1e-2},
+    "IQ1_M": {},
+    "IQ2_XXS": {0: 2e-3},
+    "IQ2_XS": {0: 2e-3},
+    "IQ2_S": {0: 2e-3},
+    "IQ3_XXS": {0: 6e-4},
+    "IQ3_S": {0: 6e-4},
+    "NVFP4": {},
 }
+# The package cannot read these back, so only llama.cpp's own library tests them.
+NEWEST_TYPES = ("Q1_0", "Q2_0")
+PACKAGE_TYPES = [kind for kind in BLOCK_TYPES if kind not in NEWEST_TYPES]
 
 
 def blocks_of(weights, kind):
@@ -37,6 +51,11 @@ def blocks_of(weights, kind):
     for offset, scale in RANDOM_BLOCKS[kind].items():
         scales = scale * generator.uniform(0.9, 1.1, (len(blocks), 1))
         blocks[:, offset : offset + 2] = scales.astype(np.float16).view(np.uint8)
+    if kind == "IQ1_M":  # Its scale's highest nibbles end the block's last two words.
+        blocks[:, 53] = blocks[:, 53] & 15 | 0x10
+        blocks[:, 55] = blocks[:, 55] & 15 | 0x20
+    if kind == "NVFP4":
+        blocks[:, :4] = 0x0C + blocks[:, :4] % 8
     return blocks.reshape(len(weights), -1)
 
 
@@ -65,11 +84,28 @@ def write_gguf(source, file, kinds=("F16",), change=None, **split):
 
 
 def quantise_with_llama_cpp(file, target, kind):
-    llama = pytest.importorskip("llama_cpp", reason="llama.cpp is not built")
-    settings = llama.llama_model_quantize_default_params()
-    settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    assert not llama.llama_model_quantize(bytes(file), bytes(target), ctypes.byref(settings))
+    pytest.importorskip("llama_cpp", reason="llama.cpp is not built")
+    gguf_files.quantise(file, target, kind)
     return target
+
+
+def rounded_by_llama_cpp(weights, kind):
+    """Its own blocks of these rows, and what it reads back from them."""
+    llama = pytest.importorskip("llama_cpp", reason="llama.cpp is not built")
+    library = ctypes.CDLL(str(Path(llama.__file__).with_name("lib") / "libggml-base.so"))
+    number = type_number(kind)
+    _, count, size = tensor_types()[number]
+    blocks = torch.empty(len(weights), weights.shape[1] // count * size, dtype=torch.uint8)
+    values, importance = torch.empty_like(weights), torch.ones(weights.shape[1])
+    source, stored, read, weighing = (
+        ctypes.c_void_p(x.data_ptr()) for x in (weights, blocks, values, importance)
+    )
+    library.ggml_quantize_chunk(
+        number, source, stored, *map(ctypes.c_int64, (0, *weights.shape)), weighing
+    )
+    read_back = getattr(library, f"dequantize_row_{kind.lower().replace('_k', '_K')}")
+    read_back(stored, read, ctypes.c_int64(weights.numel()))
+    return blocks, values
 
 
 def write_values(file, source, folder):

@@ -60,8 +60,7 @@ def _widths(model_config: Any, quantization: str | None, cpu: bool) -> Widths:
     """The narrowest widths that the flag and the checkpoint's settings allow."""
     plain = 8 * model_config.dtype.itemsize
     if settings := model_config.hf_config.checkpoint_quantization:
-        # Our CPU kernels widen narrower codes to four bits.
-        bits = max(fewest_bits(settings), 4 if cpu else 0)
+        bits = fewest_bits(settings)
         return Widths(bits, bits, bits)
     return Widths.under(quantization, cpu, plain)
 

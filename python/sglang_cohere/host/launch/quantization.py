@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 METHODS = ("int8", "int5", "int4")
+_ONLY_ON_A_CPU = frozenset({"MXFP4", "NVFP4", "Q1_0", "Q2_0", "TQ1_0", "TQ2_0"})
 
 
 @functools.cache
@@ -152,6 +153,12 @@ def _present_to_sglang(config: Any, settings: Mapping[str, Any]) -> None:
 
     if (method := method_of(settings)) == "mlx":
         config.quantization_config = gpu_settings(settings)
+    elif method == "gguf":
+        if lacking := sorted(_ONLY_ON_A_CPU.intersection(settings["types"].values())):
+            raise CheckpointError(
+                f"This GGUF file has {' and '.join(lacking)} tensors, which SGLang does not run on "
+                "a GPU. Take another of the model's files, or serve this one on a CPU."
+            )
     elif method in ("gptq", "awq") and not getattr(config, "quantization_config", None):
         config.quantization_config = dict(settings)
 

@@ -12,8 +12,10 @@ from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.bits import unpack_bits
 from sglang_cohere.weights.formats.reader import Reader, Stored, group_size
 from sglang_cohere.weights.formats.small_floats import (
+    MX_GROUP,
     NVFP4_GROUP,
     read_fp8,
+    read_microscaled,
     read_nvfp4,
     take_block_scales,
 )
@@ -22,6 +24,8 @@ _FORMATS = (
     "float-quantized",
     "int-quantized",
     "mixed-precision",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
     "naive-quantized",
     "nvfp4-pack-quantized",
     "pack-quantized",
@@ -46,7 +50,9 @@ class CompressedTensors(Reader):
                 self.require("num_bits of floats", scheme.weights.num_bits, 4, 8)
                 self.require("symmetric for floats", scheme.weights.symmetric, True)
                 if scheme.weights.num_bits == 4:
-                    self.require("group_size of FP4", scheme.weights.group_size, NVFP4_GROUP)
+                    self.require(
+                        "group_size of FP4", scheme.weights.group_size, NVFP4_GROUP, MX_GROUP
+                    )
 
     def scheme(self, module: str) -> str | None:
         """The config group's name. A module's name beats a pattern, which beats its class."""
@@ -66,6 +72,8 @@ class CompressedTensors(Reader):
     def read(self, stored: Stored) -> QuantisedMatrix:
         weights = self._schemes[str(self.scheme(stored.module))].weights
         stored.drop(*_ACTIVATION_LEAVES)
+        if weights.type == "float" and _is_microscaled(weights):
+            return _read_mx(stored, weights.num_bits)
         if weights.type == "float" and weights.num_bits == 4:
             inverse = stored.take_scalar("weight_global_scale")
             overall = Factor(1 / inverse.values.float(), inverse.span)
@@ -102,6 +110,18 @@ class CompressedTensors(Reader):
         except (KeyError, ValueError) as error:
             raise CheckpointError(f"its config_groups cannot be read: {error}") from error
         return {name: scheme for name, scheme in schemes.items() if scheme.weights}
+
+
+def _is_microscaled(weights: Any) -> bool:
+    has_exponents = weights.num_bits == 4 or weights.scale_dtype == torch.uint8
+    return weights.group_size == MX_GROUP and has_exponents
+
+
+def _read_mx(stored: Stored, bits: int) -> QuantisedMatrix:
+    leaf, dtype = ("weight_packed", torch.uint8) if bits == 4 else ("weight", torch.float8_e4m3fn)
+    codes = stored.take(leaf, (dtype,), (stored.outputs, math.ceil(stored.inputs * bits / 8)))
+    scales = stored.take("weight_scale", (torch.uint8,), (stored.outputs, stored.groups(MX_GROUP)))
+    return read_microscaled(stored, bits, codes, scales)
 
 
 def _block(weights: Any, stored: Stored) -> tuple[int, int]:

@@ -105,7 +105,7 @@ class Stored:
 
 
 def cut(factor: Factor, rows: slice) -> Factor:
-    return Factor(factor.values[rows], factor.span)
+    return factor._replace(values=factor.values[rows])
 
 
 class Reader(abc.ABC):
@@ -147,7 +147,7 @@ def group_size(value: Any, inputs: int) -> int:
 
 def is_projection(module: str) -> bool:
     """False for an embedding, the head or a router, which most formats leave unquantised."""
-    return module.endswith(("_proj", ".fc1", ".fc2", ".linear_1", ".linear_2"))
+    return module.endswith(("_proj", "fc1", "fc2", ".linear_1", ".linear_2", ".qkv", "attn.proj"))
 
 
 def is_listed(module: str, names: Collection[str] | None) -> bool:

@@ -1,4 +1,4 @@
-"""The FP8 and NVFP4 weights that several formats store under their own names."""
+"""The FP8 and FP4 weights that several formats store under their own names."""
 
 import math
 
@@ -11,8 +11,30 @@ from sglang_cohere.weights.formats.bits import unpack_bits
 from sglang_cohere.weights.formats.reader import FLOATS, Stored, cut
 
 _FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_FP4 = Coding(4, table=(*_FP4_SIZES, *(-size for size in _FP4_SIZES)))
+FP4 = Coding(4, table=(*_FP4_SIZES, *(-size for size in _FP4_SIZES)))
 NVFP4_GROUP = 16
+MX_GROUP = 32
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """E8M0 scales, which are bfloat16's exponent alone."""
+    return (exponents.short() << 7).view(torch.bfloat16)
+
+
+def read_microscaled(stored: Stored, bits: int, codes: Tensor, scales: Tensor) -> QuantisedMatrix:
+    """FP4 or FP8 bytes, with a scale of one byte for each group: a power of two, or FP8 itself."""
+    is_mx = scales.dtype == torch.uint8
+
+    def unpack(rows: slice) -> CodedRows:
+        scale = (
+            Factor(powers_of_two(scales[rows]), MX_GROUP)
+            if is_mx
+            else Factor(scales[rows], NVFP4_GROUP)
+        )
+        return CodedRows(unpack_bits(codes[rows], bits), (scale,))
+
+    coding = FP4 if bits == 4 else Coding(8, is_fp8=True)
+    return stored.matrix(f"{'MX' if is_mx else 'NV'}FP{bits}", coding, unpack)
 
 
 def take_block_scales(stored: Stored, leaf: str, height: int, width: int) -> Factor:
@@ -42,4 +64,4 @@ def read_nvfp4(stored: Stored, leaf: str, overall: Factor) -> QuantisedMatrix:
     def unpack(rows: slice) -> CodedRows:
         return CodedRows(unpack_bits(codes[rows], 4), (cut(scales, rows), cut(overall, rows)))
 
-    return stored.matrix("NVFP4", _FP4, unpack)
+    return stored.matrix("NVFP4", FP4, unpack)

@@ -1,11 +1,13 @@
 """config.json, from a GGUF header."""
 
 import importlib.metadata
+import re
 from typing import Any
 
 from sglang_cohere.spec import GLOBAL, SLIDING, ConfigError, parse_spec
 from sglang_cohere.weights.errors import CheckpointError
-from sglang_cohere.weights.gguf.files import MODEL_TYPES, Header
+from sglang_cohere.weights.gguf.files import MODEL_TYPES
+from sglang_cohere.weights.gguf.header import Header
 from sglang_cohere.weights.gguf.names import checkpoint_tensors
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -23,6 +25,7 @@ _GATING = {0: "sigmoid", 1: "softmax", 2: "sigmoid"}
 def config_of(header: Header) -> dict[str, Any]:
     try:
         config = _model_config(header) | _token_ids(header.fields) | _storage_config(header)
+        config["was_vision_model"] = _was_vision_model(header.fields)
         parse_spec(config)
     except KeyError as error:
         raise CheckpointError(f"This GGUF file lacks {error}. Convert it again.") from None
@@ -95,6 +98,12 @@ def _experts_config(fields: dict[str, Any], own: str, config: dict[str, Any]) ->
         layers = range(config["num_hidden_layers"])
         experts["layer_types"] = [SLIDING if index % period else GLOBAL for index in layers]
     return experts
+
+
+def _was_vision_model(fields: dict[str, Any]) -> bool:
+    """The converter puts a tower into a file of its own, and leaves only these traces."""
+    about = [value for key, value in fields.items() if key.startswith("general.")]
+    return bool(re.search(r"(?i)\bvision\b|image-text-to-text", repr(about)))
 
 
 def _token_ids(fields: dict[str, Any]) -> dict[str, Any]:

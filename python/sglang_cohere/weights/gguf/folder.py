@@ -11,7 +11,8 @@ from torch import Tensor
 from sglang_cohere.weights.cache import folder_made_from, new_folder
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.gguf.config import FLOAT_TYPES, config_of
-from sglang_cohere.weights.gguf.files import StoredTensor, parts_of, read_header
+from sglang_cohere.weights.gguf.files import parts_of, read_header
+from sglang_cohere.weights.gguf.header import StoredTensor, type_number
 from sglang_cohere.weights.gguf.names import checkpoint_tensors
 from sglang_cohere.weights.gguf.tokenizer import write_tokenizer
 from sglang_cohere.weights.text_files import read_object
@@ -20,7 +21,7 @@ _INDEX = "gguf_tensors.json"
 
 
 def ensure_folder(path: Path, with_tokenizer: bool = True) -> Path:
-    """The folder that stands for the file. It is cached, since a header is slow to read."""
+    """The folder that stands for the file. It is cached, since a tokenizer is slow to build."""
     parts = parts_of(path)
     if absent := [part for part in parts if not part.is_file()]:
         raise CheckpointError(f"A part of this split GGUF file is missing: {absent[0]}")
@@ -56,7 +57,6 @@ def stored_files(folder: Path) -> list[Path]:
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """Maps the file's tensors, under the names that SGLang's GGUF method expects."""
-    import gguf
     import numpy as np
 
     # One mapping for each file, because an MoE model has more tensors than a process may open.
@@ -71,7 +71,7 @@ def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
             raise CheckpointError(f"The GGUF file {file} stores the vector {name} as {kind}.")
         else:
             module = name.removesuffix(".weight")
-            number = torch.tensor(gguf.GGMLQuantizationType[kind], dtype=torch.uint8)
+            number = torch.tensor(type_number(kind), dtype=torch.uint8)
             yield f"{module}.qweight_type", number
             yield f"{module}.qweight", data.view(shape[0], -1)
 

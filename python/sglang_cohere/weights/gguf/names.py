@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from sglang_cohere.weights.gguf.files import Header, StoredTensor
+from sglang_cohere.weights.gguf.header import Header, StoredTensor
 
 _MODULES = {
     "token_embd": "model.embed_tokens",
