@@ -37,6 +37,13 @@ def test_other_models_are_untouched_even_when_a_hook_cannot_attach(tmp_path):
     assert resolve(path)["config"] == resolve(path, removed=CHOOSE_MODEL)["config"] == stock
 
 
+def test_coheres_speech_model_is_left_to_sglang(tmp_path):
+    config = {"architectures": ["CohereAsrForConditionalGeneration"], "model_type": "cohere_asr"}
+    path = write_config(tmp_path, config)
+    stock = resolve(path, plugin=False)["config"]
+    assert resolve(path)["config"] == resolve(path, removed=CHOOSE_MODEL)["config"] == stock
+
+
 @pytest.mark.parametrize("loads_plugins", [True, False], ids=["launcher", "offline benchmark"])
 @pytest.mark.parametrize("fault", sabotage.FAULTS)
 def test_plugin_that_cannot_load_stops_a_cohere_model_only(tmp_path, fault, loads_plugins):

@@ -11,7 +11,12 @@ from sglang_cohere.evals.random_model import (
     random_tensors,
     write_byte_tokenizer,
 )
-from sglang_cohere.evals.random_vision import as_published, vision_config, write_processor
+from sglang_cohere.evals.random_vision import (
+    as_published,
+    compass_config,
+    vision_config,
+    write_processor,
+)
 from sglang_cohere.spec import GLOBAL, SLIDING
 
 WINDOW = SMALL["sliding_window"]
@@ -98,12 +103,20 @@ _TOWER |= {"num_attention_heads": 4, "image_size": 30, "patch_size": 5}
 COMMAND_A_VISION = vision_config("cohere2_vision", SMALL, _TOWER, 92)
 COMMAND_A_PLUS = vision_config("cohere2_vision", MOE, _TOWER, 92)
 AYA_VISION = vision_config("aya_vision", {**SMALL, "tie_word_embeddings": False}, _TOWER, 92)
+_COMPASS_TOWER = {"hidden_size": 48, "intermediate_size": 70, "depth": 3, "num_heads": 4}
+_COMPASS_TOWER |= {
+    "patch_size": 4,
+    "num_position_embeddings": 25,
+    "deepstack_visual_indexes": [0, 1],
+}
+COMPASS = compass_config(SMALL, _COMPASS_TOWER)
+GPU_SHAPED_COMPASS = compass_config({**GPU_SHAPED, "num_hidden_layers": 3}, _COMPASS_TOWER)
 
 
 def soften(tensors):
     """Sharp attention would amplify rounding until no fault could show."""
     for name in tensors:
-        if name.endswith(("q_proj.weight", "q_norm.weight")):
+        if name.endswith(("q_proj.weight", "q_norm.weight", "qkv.weight")):
             tensors[name] *= 0.25
 
 

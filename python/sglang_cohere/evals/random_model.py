@@ -94,7 +94,7 @@ def random_tensors(config: Mapping[str, Any], seed: int = 0) -> Iterator[tuple[s
     generator = torch.Generator().manual_seed(seed)
     for name, shape in checkpoint_shapes(spec).items():
         values = torch.randn(shape, generator=generator)
-        if name.endswith(".bias") or "position_embedding" in name:
+        if name.endswith(".bias") or "position_embedding" in name or "pos_embed" in name:
             values *= 0.3
         elif "norm" in name:
             # Random signs keep a tied head from always predicting the token that it was given.

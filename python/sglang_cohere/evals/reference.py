@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from sglang_cohere.evals.reference_config import reference_config
+
+Images = Tensor | Mapping[str, Any]
+"""Tiles, or all that a processor has returned."""
+_IMAGE_INPUTS = ("pixel_values", "image_grid_thw")
+# Version 5.19 gives Compass's rotary pairs the wrong frequencies, and this one is right.
+_RIGHT_FOR_COMPASS = "5.27.1"
 
 
 class Reference:
@@ -23,12 +29,19 @@ class Reference:
         **overrides: Any,
     ) -> None:
         """`overrides` are config keys, as --json-model-override-args takes them."""
-        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+        from packaging.version import Version
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, __version__
 
         config = reference_config(model, overrides)
         text = config.get_text_config()
         if text.model_type in ("cohere", "cohere2") and getattr(text, "rms_norm_eps", None):
             raise ValueError(f"transformers ignores the rms_norm_eps of a {text.model_type} model.")
+        is_compass = config.model_type == "cohere_compass"
+        if is_compass and Version(__version__) < Version(_RIGHT_FOR_COMPASS):
+            raise ValueError(
+                f"transformers {__version__} may compute Cohere Compass wrongly. Run this against "
+                f"the server from an environment with transformers {_RIGHT_FOR_COMPASS} or newer."
+            )
         if text.model_type.startswith("cohere2"):
             # transformers counts a token's own key as part of the window.
             text.sliding_window += 1
@@ -36,8 +49,11 @@ class Reference:
         spread = {"device_map": device} if device == "auto" else {}
         if text.model_type == "cohere2_moe":
             spread["experts_implementation"] = "eager"  # Its faster ones need round sizes.
-        self.model = loader.from_pretrained(model, config=config, dtype=dtype, **spread)
-        if text is not config:
+        # Newer versions would fetch kernels from the Hub, and a reference is plain PyTorch.
+        self.model = loader.from_pretrained(
+            model, config=config, dtype=dtype, use_kernels=False, **spread
+        )
+        if text is not config and not is_compass:
             # Its vision classes put a head of their own on the text model, and lose the scale.
             self.model.lm_head.register_forward_hook(lambda *call: call[-1] * text.logit_scale)
         if device not in ("cpu", "auto"):
@@ -49,16 +65,18 @@ class Reference:
                     module.forward = functools.partial(_sum_in_float32, module)  # type: ignore[method-assign]
 
     @torch.no_grad()
-    def logprobs(self, token_ids: Sequence[int], tiles: Tensor | None = None) -> Tensor:
+    def logprobs(self, token_ids: Sequence[int], images: Images | None = None) -> Tensor:
         """[position, vocabulary]: the distribution of the token after each position."""
-        return self.logits(token_ids, range(len(token_ids)), tiles).log_softmax(-1)
+        return self.logits(token_ids, range(len(token_ids)), images).log_softmax(-1)
 
     @torch.no_grad()
     def logits(
-        self, token_ids: Sequence[int], positions: Sequence[int], tiles: Tensor | None = None
+        self, token_ids: Sequence[int], positions: Sequence[int], images: Images | None = None
     ) -> Tensor:
         tokens, kept = (torch.tensor(x, device=self.model.device) for x in ([token_ids], positions))
-        output = self.model(tokens, logits_to_keep=kept, use_cache=False, **self._images(tiles))
+        output = self.model(
+            tokens, logits_to_keep=kept, use_cache=False, **self._images(images, tokens)
+        )
         return output.logits[0].float().cpu()
 
     @contextlib.contextmanager
@@ -83,8 +101,14 @@ class Reference:
             output = self.model(rest, past_key_values=copy.deepcopy(cache), logits_to_keep=1)
             yield output.logits[0, -1].float().log_softmax(-1)
 
-    def _images(self, tiles: Tensor | None) -> dict[str, Tensor]:
-        return {} if tiles is None else {"pixel_values": tiles.to(self.model.device)}
+    def _images(self, images: Images | None, tokens: Tensor) -> dict[str, Tensor]:
+        if images is None:
+            return {}
+        named = {"pixel_values": images} if isinstance(images, Tensor) else dict(images)
+        inputs = {key: named[key].to(tokens.device) for key in _IMAGE_INPUTS if key in named}
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (tokens == self.model.config.image_token_id).int()
+        return inputs
 
 
 def shared_start(prompts: Sequence[Sequence[int]]) -> list[int]:

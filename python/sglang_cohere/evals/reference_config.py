@@ -29,16 +29,17 @@ def reference_config(model: str | Path, overrides: Mapping[str, Any]) -> Any:
     if stated := outer.pop("text_config", None):
         outer["vision_config"] |= changes.pop("vision_config", {})
         outer |= {key: value for key, value in changes.items() if key in outer}
-        outer["text_config"] = _text_config({"model_type": "cohere2", **stated}, changes)
+        usual = "cohere_compass_text" if outer["model_type"] == "cohere_compass" else "cohere2"
+        outer["text_config"] = _text_config({"model_type": usual, **stated}, changes)
         return transformers.CONFIG_MAPPING[outer["model_type"]].from_dict(outer)
     return _text_config(outer, changes)
 
 
 def window_of(config: Any) -> int | None:
-    """The file's `sliding_window`, if any layer slides."""
+    """The keys that a token sees before its own, if any layer slides."""
     text = config.get_text_config()
     slides = "sliding_attention" in (getattr(text, "layer_types", None) or ())
-    return text.sliding_window if slides else None
+    return text.sliding_window - (config.model_type == "cohere_compass") if slides else None
 
 
 def _text_config(stated: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:

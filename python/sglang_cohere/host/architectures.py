@@ -12,6 +12,7 @@ ARCHITECTURES = {
     "EagleCohereForCausalLM": "eagle",
     "Cohere2VisionForConditionalGeneration": "vision",
     "AyaVisionForConditionalGeneration": "vision",
+    "CohereCompassForConditionalGeneration": "compass",
 }
 
 

@@ -32,31 +32,39 @@ class Tiler:
         # A view would take the whole image along to the scheduler.
         return [tile.clone() for tile in tiled["pixel_values"]]
 
-    def encode(self, text: str) -> list[int]:
-        """Tokenises a prompt, with one image token for each placeholder and one BOS."""
-        tokenizer = self._processor.tokenizer
-        token = tokenizer.convert_ids_to_tokens(self._spec.image_token_id)
-        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        text = text.replace(self._processor.image_token, token)
-        return tokenizer.encode(text, add_special_tokens=not has_bos)
+    def tokens_in(self, _tile: Tensor) -> int:
+        return self._spec.tile_tokens
 
-    def expand(self, token_ids: Sequence[int], tile_counts: Sequence[int]) -> list[int]:
+    def expand(self, token_ids: Sequence[int], images: Sequence[Sequence[Tensor]]) -> list[int]:
         """Raises ValueError unless there is one placeholder for each image, or all are expanded."""
         token = self._spec.image_token_id
+        tile_counts = list(map(len, images))
         found = token_ids.count(token)
         if found == len(tile_counts):
-            images = map(self._tokens_for, tile_counts)
-            return [new for old in token_ids for new in (next(images) if old == token else [old])]
+            marked = map(self._tokens_for, tile_counts)
+            return [new for old in token_ids for new in (next(marked) if old == token else [old])]
         places = [index for index, old in enumerate(token_ids) if old == token]
         each = self._spec.tile_tokens
         runs = zip(places[::each], places[each - 1 :: each], strict=False)
         if found == each * sum(tile_counts) and all(b - a == each - 1 for a, b in runs):
             return list(token_ids)
-        raise ValueError(
-            f"The request has {len(tile_counts)} images, but its prompt has {found} placeholders. "
-            f"Put one {self._processor.image_token} where each image belongs."
-        )
+        raise wrong_placeholders(len(images), found, self._processor.image_token)
 
     def _tokens_for(self, tiles: int) -> list[int]:
         text = self._processor.replace_image_token({"num_patches": [tiles]}, 0)
         return self._processor.tokenizer.encode(text, add_special_tokens=False)
+
+
+def encode_prompt(processor: Any, text: str, image_token_id: int) -> list[int]:
+    """Tokenises a prompt, with one image token for each placeholder and one BOS."""
+    tokenizer = processor.tokenizer
+    has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    text = text.replace(processor.image_token, tokenizer.convert_ids_to_tokens(image_token_id))
+    return tokenizer.encode(text, add_special_tokens=not has_bos)
+
+
+def wrong_placeholders(images: int, found: int, placeholder: str) -> ValueError:
+    return ValueError(
+        f"The request has {images} images, but its prompt has {found} placeholders. "
+        f"Put one {placeholder} where each image belongs."
+    )

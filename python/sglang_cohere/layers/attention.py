@@ -23,7 +23,7 @@ class AttentionCore(nn.Module):
         layer = spec.layers[index]
         shard = runtime.shard
         self._spec = spec
-        self._triton = runtime.triton
+        self._triton = runtime.triton and not spec.rotary_sections
         self.query_width = len(shard.heads) * spec.head_dim
         self.key_width = len(shard.kv_heads) * spec.head_dim
         norm = functools.partial(Norm, spec.norm, spec.head_dim, dtype=runtime.exact_dtype)
@@ -97,11 +97,17 @@ class Attention(AttentionCore):
 
 
 def _rotary(spec: ModelSpec, runtime: Runtime) -> Any:
+    sections = {
+        "rope_type": "default",
+        "mrope_section": list(spec.rotary_sections),
+        "mrope_interleaved": True,
+    }
     return get_rope(
         spec.head_dim,
         rotary_dim=spec.head_dim,
         max_position=spec.context_length,
         base=spec.rope_theta,
-        is_neox_style=False,
+        is_neox_style=bool(spec.rotary_sections),
+        rope_scaling=sections if spec.rotary_sections else None,
         dtype=runtime.exact_dtype,
     )

@@ -40,6 +40,7 @@ class CohereModel(nn.Module):
         forward_batch: Any,
         input_embeds: Tensor | None = None,
         pp_proxy_tensors: Any = None,
+        input_deepstack_embeds: Tensor | None = None,
     ) -> Any:
         """The final states with any captured ones, a half-done last layer, or a stage's result."""
         if self._stage.is_first:
@@ -47,10 +48,15 @@ class CohereModel(nn.Module):
         else:
             stream = Stream(pp_proxy_tensors["hidden_states"])
         captured = {}
+        deep: tuple[Tensor, ...] = ()
+        if input_deepstack_embeds is not None:
+            deep = input_deepstack_embeds.split(stream.residual.shape[1], dim=1)
         for index in self._stage.layers:
             if index == self._split_layer and is_prompt(forward_batch) and not self.captured_layers:
                 return last_layer.begin(self.layers[index], stream, positions, forward_batch)
             stream = self.layers[index](stream, positions, forward_batch)
+            if index < len(deep):
+                stream.residual.add_(deep[index])
             if index in self.captured_layers:
                 captured[index] = stream.total()
         if not self._stage.is_last:
@@ -82,6 +88,11 @@ class CohereForCausalLM(ServedModel):
         get_embedding: bool = False,
     ) -> Any:
         result = self.model(input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors)
+        return self.finish(result, input_ids, forward_batch, get_embedding)
+
+    def finish(
+        self, result: Any, input_ids: Tensor, forward_batch: Any, get_embedding: bool
+    ) -> Any:
         if not self.runtime.stage.is_last:
             return result
         hidden, captured = result if self.model.captured_layers else (result, None)

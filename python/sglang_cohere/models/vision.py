@@ -12,6 +12,7 @@ from sglang_cohere.layers.vision.operations import Operations
 from sglang_cohere.layers.vision.projector import Projector
 from sglang_cohere.layers.vision.tower import Tower
 from sglang_cohere.models.cohere2 import CohereForCausalLM
+from sglang_cohere.spec import VisionSpec
 
 # The tower takes this many patches at once. More would only need more memory.
 _CPU_PATCHES = 1024
@@ -23,7 +24,7 @@ class Cohere2VisionForConditionalGeneration(CohereForCausalLM):
         super().__init__(config, quant_config, prefix)
         vision = self.spec.vision
         operations = Operations(self.runtime)
-        assert vision
+        assert isinstance(vision, VisionSpec)
         patches = _CPU_PATCHES if self.runtime.packed else _GPU_PATCHES
         self._tiles_at_once = max(patches // vision.grid**2, 1)
         self._tile_tokens = vision.tile_tokens

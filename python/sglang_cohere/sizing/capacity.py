@@ -18,7 +18,7 @@ MAX_REQUESTS = 4096
 CPU_REQUESTS = 128
 # A CPU's default KV pool takes at most this share of the memory that the weights leave.
 CPU_POOL_SHARE = 0.5
-_WHOLE_ON_EACH_RANK = ("mlp.gate.weight", "position_embedding.weight")
+_WHOLE_ON_EACH_RANK = ("mlp.gate.weight", "position_embedding.weight", "pos_embed.weight")
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,14 @@ def with_overrides(config: Config, overrides: Config) -> dict[str, Any]:
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
         merged[key] = with_overrides(merged[key], value) if nested else value
     if "rope_theta" in overrides and isinstance(merged.get("rope_parameters"), Mapping):
-        merged["rope_parameters"] = {
-            **merged["rope_parameters"],
-            "rope_theta": merged["rope_theta"],
+        theta = {"rope_theta": merged["rope_theta"]}
+        # Compass has a rule for each kind of layer.
+        rules = {
+            k: {**v, **theta}
+            for k, v in merged["rope_parameters"].items()
+            if isinstance(v, Mapping)
         }
+        merged["rope_parameters"] = {**merged["rope_parameters"], **(rules or theta)}
     return merged
 
 

@@ -1,10 +1,12 @@
 """The text model, which also holds the other parts of a spec."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_cohere.spec import compass
 from sglang_cohere.spec.experts import DENSE, SPARSE, ExpertsSpec, parse_experts
 from sglang_cohere.spec.keys import (
     MAX_PARTS,
@@ -23,6 +25,7 @@ GLOBAL = "full_attention"
 _MODEL_TYPES = ("cohere", "cohere2", "cohere2_moe")
 _EAGLE_HEAD = "EagleCohereForCausalLM"
 _VISION_TYPES = ("cohere2_vision", "aya_vision")
+_UNREAD_BY_COMPASS = ("position_embedding_type", "rms_norm_eps", "rope_parameters", "rope_scaling")
 
 # What transformers assumes for a missing key.
 _DEFAULTS: Config = {
@@ -80,9 +83,19 @@ class ModelSpec:
     logit_scale: float
     tied_head: bool
     experts: ExpertsSpec | None = None
-    vision: VisionSpec | None = None
+    vision: VisionSpec | compass.CompassTowerSpec | None = None
     is_eagle_head: bool = False
     """Such a draft reads another model's final states, and uses its embedding and head."""
+    rotary_sections: tuple[int, ...] = ()
+    """With these, a pair lies half a head apart, and turns by a token's time, row or column."""
+
+    @property
+    def rotary_axes(self) -> list[int]:
+        """Rows and columns each take every third pair, for as long as their section lasts."""
+        return [
+            pair % 3 if pair < 3 * self.rotary_sections[pair % 3] else 0
+            for pair in range(sum(self.rotary_sections))
+        ]
 
     def experts_in(self, layer: int) -> ExpertsSpec | None:
         return None if self.experts and layer in self.experts.dense_layers else self.experts
@@ -127,6 +140,8 @@ class ModelSpec:
             "rope_parameters": {"rope_type": "default", "rope_theta": self.rope_theta},
             "tie_word_embeddings": self.tied_head,
         }
+        if self.rotary_sections:
+            del fields["rope_parameters"]
         if self.model_type != "cohere":
             fields["layer_types"] = [SLIDING if layer.window else GLOBAL for layer in self.layers]
         if self.experts:
@@ -136,6 +151,8 @@ class ModelSpec:
 
 
 def parse_spec(config: Config) -> ModelSpec:
+    if config.get("model_type") == compass.MODEL_TYPE:
+        return _parse_compass(config)
     outer = config
     # mlx-vlm gives a text model empty sub-configs.
     if isinstance(config.get("text_config"), Mapping) and (
@@ -202,6 +219,31 @@ def parse_spec(config: Config) -> ModelSpec:
         if outer.get("model_type") in _VISION_TYPES
         else None,
         is_eagle_head=is_eagle_head,
+    )
+
+
+def _parse_compass(outer: Config) -> ModelSpec:
+    """Its text model is Cohere2's, but for rotary, the window's count and some defaults."""
+    if not isinstance(stated := outer.get("text_config"), Mapping):
+        raise ConfigError("config.json describes a vision model, but has no text_config.")
+    text = {key: value for key, value in stated.items() if value is not None}
+    read_choice(text, "norm_type", "layer_norm")
+    read_choice(text, "transformer_block_type", "parallel")
+    plain = {key: value for key, value in text.items() if key not in _UNREAD_BY_COMPASS}
+    spec = parse_spec(
+        {"logit_scale": 1.0, **plain, "model_type": "cohere2", "sliding_window_pattern": 1}
+    )
+    kinds = [SLIDING if layer.window else GLOBAL for layer in spec.layers]
+    rotary = compass.parse_rotary(text, kinds, spec.head_dim)
+    # Here `sliding_window` counts a token's own key, in vLLM as in transformers.
+    window = spec.window and read_count({**_DEFAULTS, **stated}, "sliding_window", minimum=2) - 1
+    return dataclasses.replace(
+        spec,
+        model_type=compass.TEXT_TYPE,
+        layers=tuple(LayerSpec(window if k == SLIDING else None, k in rotary.kinds) for k in kinds),
+        rope_theta=rotary.theta,
+        rotary_sections=rotary.sections,
+        vision=compass.parse_tower(outer, spec.hidden_size, len(kinds)),
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sglang_cohere.spec import ModelSpec, VisionSpec
+from sglang_cohere.spec import CompassTowerSpec, ModelSpec, VisionSpec
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -34,6 +34,8 @@ def checkpoint_shapes(spec: ModelSpec) -> Shapes:
         shapes["model.fc.bias"] = (spec.hidden_size,)
     elif not spec.tied_head:
         shapes[HEAD] = shapes[EMBEDDING]
+    if isinstance(spec.vision, CompassTowerSpec):
+        return shapes | _compass_tower_shapes(spec.vision, spec.hidden_size)
     return shapes | (_vision_shapes(spec.vision, spec.hidden_size) if spec.vision else {})
 
 
@@ -118,7 +120,37 @@ def _vision_shapes(spec: VisionSpec, text_hidden: int) -> Shapes:
         f"{projector}linear_1": (2 * spec.projector_width, shuffled),
         f"{projector}linear_2": (text_hidden, spec.projector_width),
     }
-    shapes: Shapes = {f"{tower}embeddings.position_embedding.weight": (spec.grid**2, hidden)}
+    positions: Shapes = {f"{tower}embeddings.position_embedding.weight": (spec.grid**2, hidden)}
+    return positions | _with_biases(modules)
+
+
+def _compass_tower_shapes(spec: CompassTowerSpec, text_hidden: int) -> Shapes:
+    hidden = spec.hidden_size
+    mlp = spec.intermediate_size
+    square = spec.projector_width
+    layer: Shapes = {
+        "norm1": (hidden,),
+        "attn.qkv": (3 * hidden, hidden),
+        "attn.proj": (hidden, hidden),
+    }
+    layer |= {"norm2": (hidden,), "mlp.linear_fc1": (mlp, hidden), "mlp.linear_fc2": (hidden, mlp)}
+    modules: Shapes = {
+        "patch_embed.proj": (hidden, 3, spec.frames, spec.patch_size, spec.patch_size)
+    }
+    modules |= {
+        f"blocks.{n}.{name}": shape for n in range(spec.layers) for name, shape in layer.items()
+    }
+    mergers = {f"deepstack_merger_list.{n}": square for n in range(len(spec.deep_layers))}
+    for merger, normed in {"merger": hidden, **mergers}.items():
+        modules[f"{merger}.norm"] = (normed,)
+        modules[f"{merger}.linear_fc1"] = (square, square)
+        modules[f"{merger}.linear_fc2"] = (text_hidden, square)
+    shapes = {"pos_embed.weight": (spec.grid**2, hidden), **_with_biases(modules)}
+    return {VISION_PARTS[0] + name: shape for name, shape in shapes.items()}
+
+
+def _with_biases(modules: Shapes) -> Shapes:
+    shapes: Shapes = {}
     for module, shape in modules.items():
         shapes |= {f"{module}.weight": shape, f"{module}.bias": shape[:1]}
     return shapes

@@ -11,8 +11,10 @@ _PREFIXES = (
     (re.compile(r"\b(?:model\\?\.)?language_model\\?\.lm_head"), "lm_head"),
     (re.compile(r"(?:\bmodel\\?\.)?language_model(?:\\?\.model\b)?"), "model"),
     (re.compile(r"(?:\bmodel\\?\.)?vision_tower(?:\\?\.vision_model)?"), "vision_tower"),
+    (re.compile(r"(?:\bmodel\\?\.)?\bvisual\b"), "vision_tower"),
     (re.compile(r"\bmodel\\?\.multi_modal_projector"), "multi_modal_projector"),
 )
+_PATCH_KERNELS = ("patch_embedding.weight", "patch_embed.proj.weight")
 # transformers' layout in memory, and MLX's.
 _STACKED = re.compile(r"(.*\.mlp)\.(?:experts|switch_mlp)\.(\w+_proj)(?:\.(\w+))?")
 
@@ -42,9 +44,12 @@ def usual_tensors(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, 
             for expert, rows in enumerate(tensor):
                 for part, piece in zip(parts, rows.tensor_split(len(parts)), strict=True):
                     yield f"{mlp}.experts.{expert}.{part}.{leaf or 'weight'}", piece
-        elif name.endswith("patch_embedding.weight") and tensor.shape[1:2] != tensor.shape[3:] == (
-            3,
-        ):
-            yield name, tensor.permute(0, 3, 1, 2)  # MLX keeps the colours last.
+        elif name.endswith(_PATCH_KERNELS) and _has_colours_last(tensor):
+            yield name, tensor.movedim(-1, 1)
         elif not name.startswith("vision_tower.head."):  # SigLIP's pooling, which nothing reads.
             yield name, tensor
+
+
+def _has_colours_last(kernel: Tensor) -> bool:
+    """MLX stores a convolution so."""
+    return kernel.dim() > 3 and kernel.shape[1] != kernel.shape[-1] == 3

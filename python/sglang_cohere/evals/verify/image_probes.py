@@ -5,6 +5,7 @@ from sglang_cohere.evals.verify.probes import Probe, Reading
 from sglang_cohere.evals.verify.target import Target
 
 _STEPS = 12
+_USUAL_SIDE = 256
 _TOP_TOKENS = 5
 
 
@@ -13,7 +14,7 @@ def take_image_probes(target: Target, checkpoint: str) -> list[Probe]:
     from transformers import AutoProcessor
 
     processor = AutoProcessor.from_pretrained(checkpoint)
-    side = processor.image_processor.size["height"]
+    side = processor.image_processor.size.get("height") or _USUAL_SIDE
     image = picture(2 * side, side)
     text = f"{processor.image_token} This picture shows"
     inputs = processor(images=[image], text=text, return_tensors="pt")
@@ -31,4 +32,4 @@ def take_image_probes(target: Target, checkpoint: str) -> list[Probe]:
     tokens = prompt + [token for _, token, _ in info["output_token_logprobs"]]
     # transformers would take an image token in the reply for one more patch.
     written = [*tokens[len(prompt) : -1], processor.image_token_id].index(processor.image_token_id)
-    return [Probe(tokens[: len(prompt) + written], readings[: written + 1], inputs["pixel_values"])]
+    return [Probe(tokens[: len(prompt) + written], readings[: written + 1], dict(inputs))]

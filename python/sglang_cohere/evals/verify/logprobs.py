@@ -74,7 +74,7 @@ def _errors(
         # A vocabulary's logits for a whole window would take gigabytes.
         readings = _thinned(probe.readings, window)
         logits = reference.logits(
-            probe.tokens, [reading.position for reading in readings], probe.tiles
+            probe.tokens, [reading.position for reading in readings], probe.images
         )
         for reading, truth in zip(readings, (logits * logit_factor).log_softmax(-1), strict=True):
             found = errors.setdefault((reading.phase, _region(reading, window)), [])

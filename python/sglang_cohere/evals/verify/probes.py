@@ -5,8 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import Tensor
-
+from sglang_cohere.evals.reference import Images
 from sglang_cohere.evals.verify.target import Target
 
 Phase = Literal["prefill", "cached prefix", "decode", "mixed batch", "reused slots", "image"]
@@ -28,7 +27,7 @@ class Reading:
 class Probe:
     tokens: list[int]
     readings: list[Reading]
-    tiles: Tensor | None = None
+    images: Images | None = None
 
 
 def take_probes(target: Target, window: int | None, repeats: int) -> list[Probe]:

@@ -101,9 +101,17 @@ class ChainWorker(BaseSpecWorker):
             new_seq_lens=batch.seq_lens,
         )
         batch.spec_info.chain_lengths = counts
-        return ForwardBatch.init_new(
+        # SGLang would shift the positions after an image as if all chains were of one length.
+        images = batch.multimodal_inputs
+        batch.multimodal_inputs = [None] * len(chains)
+        forward_batch = ForwardBatch.init_new(
             batch, self.model_runner, return_hidden_states_before_norm=False
         )
+        batch.multimodal_inputs = images
+        if forward_batch.mrope_positions is not None and any(images or ()):
+            shifts = torch.tensor([int(own.mrope_position_delta) if own else 0 for own in images])
+            forward_batch.mrope_positions += shifts.repeat_interleave(torch.tensor(counts))
+        return forward_batch
 
     def _carried(self, lengths: Tensor) -> Any:
         """A placeholder for the draft state that SGLang filters and merges between steps."""

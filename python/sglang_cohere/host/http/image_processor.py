@@ -13,7 +13,9 @@ from sglang_cohere.host.http.images import fetch_image, tiled_prompt
 from sglang_cohere.host.http.limits import MAX_IMAGES
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.images.decoding import decode_image
-from sglang_cohere.images.tiling import Tiler
+from sglang_cohere.images.patching import Patcher
+from sglang_cohere.images.tiling import Tiler, encode_prompt
+from sglang_cohere.spec import VisionSpec
 
 
 class ImageProcessor(BaseMultimodalProcessor):
@@ -23,9 +25,14 @@ class ImageProcessor(BaseMultimodalProcessor):
         super().__init__(hf_config, server_args, processor, *args, **kwargs)
         spec = spec_of(hf_config)
         assert spec.vision
-        self._vision = spec.vision
+        self._token = spec.vision.image_token_id
+        self._has_axes = bool(spec.rotary_sections)
         self._context = spec.context_length
-        self._tiler = Tiler(processor, spec.vision)
+        self._tiler = (
+            Tiler(processor, spec.vision)
+            if isinstance(spec.vision, VisionSpec)
+            else Patcher(processor, spec.vision)
+        )
 
     async def process_mm_data_async(
         self,
@@ -41,23 +48,31 @@ class ImageProcessor(BaseMultimodalProcessor):
                 f"The request has {len(image_data)} images; the limit is {MAX_IMAGES}."
             )
         loop = asyncio.get_running_loop()
-        tiles = []
-        counts = []
+        images = []
+        sizes: list[int] = []
         # One at a time, so that only one decoded image is in memory.
         for number, source in enumerate(image_data, 1):
             try:
                 own = await loop.run_in_executor(self.io_executor, self._tile, source, request_obj)
             except (OSError, ValueError) as error:
                 raise ValueError(f"Image {number} cannot be used: {error}.") from error
-            tiles += own
-            counts.append(len(own))
-            if len(tiles) * self._vision.tile_tokens > self._context:
+            images.append(own)
+            sizes += map(self._tiler.tokens_in, own)
+            if sum(sizes) > self._context:
                 raise ValueError(
                     f"The first {number} images alone take more than the {self._context} "
                     "tokens of the context. Send fewer, or set their detail to low."
                 )
-        ids = self._tiler.encode(input_text) if isinstance(input_text, str) else input_text or []
-        arguments = self._tiler.expand(ids, counts), tiles, self._vision.image_token_id
+        if isinstance(input_text, str):
+            input_text = encode_prompt(self._processor, input_text, self._token)
+        tiles = [tile for image in images for tile in image]
+        arguments = (
+            self._tiler.expand(input_text or [], images),
+            tiles,
+            sizes,
+            self._token,
+            self._has_axes,
+        )
         return await loop.run_in_executor(self.io_executor, tiled_prompt, *arguments)
 
     def _tile(self, source: Any, request: Any) -> list[Tensor]:

@@ -1,14 +1,17 @@
 """How image tiles travel through SGLang. These names moved between its versions."""
 
+import itertools
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from sglang.srt.managers.mm_utils import pad_mm_tokens, prepare_mm_inputs
 from sglang.srt.multimodal.modality import Modality
 from torch import Tensor
 
 from sglang_cohere.host.version import sglang_is_before_1_0
+from sglang_cohere.images.patching import rotary_positions
 
 if sglang_is_before_1_0():
     from sglang.srt.managers.schedule_batch import MultimodalDataItem, MultimodalProcessorOutput
@@ -23,20 +26,31 @@ def fetch_image(source: str | bytes) -> bytes:
     return get_image_bytes(source)
 
 
-def tiled_prompt(token_ids: list[int], tiles: Sequence[Tensor], image_token_id: int) -> Any:
-    """Each tile is an item, so that SGLang batches, caches and chunks them one by one."""
+def tiled_prompt(
+    token_ids: list[int],
+    tiles: Sequence[Tensor],
+    sizes: Sequence[int],
+    image_token_id: int,
+    has_axes: bool,
+) -> Any:
+    """Each tile is an item of `sizes` tokens, so that SGLang caches and chunks them singly."""
     places = [index for index, token in enumerate(token_ids) if token == image_token_id]
-    each = len(places) // len(tiles)
-    spans = zip(tiles, places[::each], places[each - 1 :: each], strict=True)
+    starts = [places[before] for before in itertools.accumulate(sizes[:-1], initial=0)]
     items = [
-        MultimodalDataItem(modality=Modality.IMAGE, feature=tile, offsets=[(first, last)])
-        for tile, first, last in spans
+        MultimodalDataItem(
+            modality=Modality.IMAGE, feature=tile, offsets=[(start, start + size - 1)]
+        )
+        for tile, start, size in zip(tiles, starts, sizes, strict=True)
     ]
     for item in items:
         item.set_pad_value()  # Hashing here spares the scheduler.
-    return MultimodalProcessorOutput(
+    prompt = MultimodalProcessorOutput(
         input_ids=token_ids, mm_items=items, im_token_id=image_token_id
     )
+    if has_axes:
+        prompt.mrope_positions, shift = rotary_positions(len(token_ids), starts, tiles)
+        prompt.mrope_position_delta = torch.tensor([[shift]])
+    return prompt
 
 
 def mark_tiles(token_ids: "array[int]", mm_inputs: Any) -> "array[int]":
@@ -46,3 +60,12 @@ def mark_tiles(token_ids: "array[int]", mm_inputs: Any) -> "array[int]":
 
 def embed_with_images(model: Any, token_ids: Tensor, batch: Any) -> Tensor:
     return prepare_mm_inputs(token_ids, batch, model, {}, multimodal_model=model)
+
+
+def embed_with_deep_features(
+    model: Any, token_ids: Tensor, batch: Any
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Also gives the body's argument with the features for its first layers, if any."""
+    deep: dict[str, Tensor] = {}
+    wanted = {Modality.IMAGE: True} if model.deepstack_visual_indexes else {}
+    return prepare_mm_inputs(token_ids, batch, model, deep, model, use_deepstack=wanted), deep

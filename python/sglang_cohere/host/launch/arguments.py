@@ -107,6 +107,11 @@ def _check_stages(server_args: Any, spec: ModelSpec, count: int) -> None:
     from sglang_cohere.host.model.stages import stages_of
 
     stages = stages_of(spec, count)
+    if (deep := len(getattr(spec.vision, "deep_layers", ()))) > len(stages[0].layers):
+        raise ValueError(
+            f"The first {deep} layers read the vision tower, so --pp-size {count} leaves the first "
+            "stage too few."
+        )
     if spec.mixes_layer_kinds and not all(s.sliding_layers and s.global_layers for s in stages):
         _drop_hybrid_pool(server_args, "a pipeline stage has only one kind of layer")
 

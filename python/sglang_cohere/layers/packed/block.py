@@ -54,6 +54,7 @@ class PackedBlock(nn.Module):
         storage = workspace.storage
         self._shard = runtime.shard
         self._head_dim = spec.head_dim
+        self._axes = spec.rotary_axes
         self._workspace = workspace
         self._is_last = index == len(spec.layers) - 1
         self._window = spec.layers[index].window
@@ -151,7 +152,9 @@ class PackedBlock(nn.Module):
         norms = {"q": core.q_norm, "k": core.k_norm}
         heads = [(getattr(work, n), _for_kernels(norm)) for n, norm in norms.items() if n in parts]
         table = core.rotary_emb.cos_sin_cache if core.rotary_emb else None
-        prepare = bind_heads(self._library, heads, self._head_dim, table, work.positions)
+        prepare = bind_heads(
+            self._library, heads, self._head_dim, table, work.positions, self._axes
+        )
 
         def project() -> None:
             multiply()

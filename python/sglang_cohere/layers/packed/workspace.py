@@ -18,6 +18,7 @@ class Activations(NamedTuple):
     x: Tensor
     """The residual."""
     positions: Tensor
+    """[token, axis]"""
     qkv: Tensor
     q: Tensor
     k: Tensor
@@ -54,6 +55,7 @@ class Workspace:
         self.mlp_start = storage.aligned(queries)
         self._max_mlp_width = len(shard.share(max(map(spec.mlp_width, range(len(spec.layers))))))
         self._widths = [spec.hidden_size, queries, keys, keys]
+        self._axes = 3 if spec.rotary_sections else 1
         # float16 would overflow on large activations.
         self._joined_dtype = torch.bfloat16 if storage.dtype == torch.bfloat16 else torch.float32
         self.release()
@@ -75,7 +77,7 @@ class Workspace:
                     work = self._kept[size_class(len(x))] = self.views(len(x))
                 self._current = work
             work.x.copy_(x)
-            work.positions.copy_(positions)
+            work.positions.T.copy_(positions)
         return work
 
     def views(self, tokens: int) -> Activations:
@@ -96,7 +98,7 @@ class Workspace:
     def _reserve(self, tokens: int) -> None:
         self._kept: dict[int, Activations] = {}
         self._x = huge_zeros((tokens, self._widths[0]), torch.float32)
-        self._positions = huge_zeros((tokens,), torch.int64)
+        self._positions = huge_zeros((tokens, self._axes), torch.int64)
         self._qkv = huge_zeros((tokens, sum(self._widths[1:])), torch.float32)
         self._joined = huge_zeros(
             (tokens, self.mlp_start + self._max_mlp_width), self._joined_dtype

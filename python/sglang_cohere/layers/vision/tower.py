@@ -18,7 +18,7 @@ class Embeddings(nn.Module):
         self._size = spec.patch_size
         self.patch_embedding = nn.Conv2d(3, spec.hidden_size, spec.patch_size, dtype=dtype)
         self.position_embedding = nn.Embedding(spec.grid**2, spec.hidden_size, dtype=dtype)
-        self.position_embedding.weight.weight_loader = _load_table  # type: ignore[attr-defined]
+        self.position_embedding.weight.weight_loader = load_table  # type: ignore[attr-defined]
 
     def forward(self, tiles: Tensor) -> Tensor:
         """Patches do not overlap, so the convolution is one product."""
@@ -88,5 +88,5 @@ class Tower(nn.Module):
         return self.post_layernorm(x) if self._spec.final_norm else x
 
 
-def _load_table(table: nn.Parameter, rows: Weights) -> None:
+def load_table(table: nn.Parameter, rows: Weights) -> None:
     table.data.copy_(rows.dequantise() if isinstance(rows, QuantisedMatrix) else rows)
