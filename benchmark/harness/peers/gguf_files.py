@@ -46,19 +46,11 @@ def ensure_repeated_gguf(checkpoint: Path, part: Path, kind: str) -> Path:
 
     def tensors() -> Iterator[_Stored]:
         for tensor in gguf.GGUFReader(ensure_gguf(part, kind)).tensors:
-            name = tensor.name
             data = tensor.data
-            if name.startswith("blk."):
-                _, first, rest = name.split(".", 2)
-                layers = range(int(first), config["num_hidden_layers"], small["num_hidden_layers"])
-                yield from ((f"blk.{index}.{rest}", data, tensor.tensor_type) for index in layers)
-            else:
-                copies = config["vocab_size"] // small["vocab_size"]
-                yield (
-                    name,
-                    np.tile(data, (copies, 1)) if data.ndim == 2 else data,
-                    tensor.tensor_type,
-                )
+            if data.ndim == 2 and not tensor.name.startswith("blk."):
+                data = np.tile(data, (config["vocab_size"] // small["vocab_size"], 1))
+            for name in _repeated_names(tensor.name, small, config["num_hidden_layers"]):
+                yield name, data, tensor.tensor_type
 
     if not folder.exists():
         with new_folder(folder) as staging:
@@ -66,18 +58,20 @@ def ensure_repeated_gguf(checkpoint: Path, part: Path, kind: str) -> Path:
     return folder / _FILE
 
 
-def ensure_tiled_gguf(checkpoint: Path, kind: str) -> Path:
+def ensure_tiled_gguf(checkpoint: Path, kind: str, layers: int) -> Path:
     """Repeats each matrix's first rows, because rounding all to an IQ type is very slow."""
-    folder = _folder(checkpoint, f"tiled-{kind}")
+    folder = _folder(checkpoint, f"tiled-{layers}-{kind}")
     if folder.exists():
         return folder / _FILE
-    config = _config(checkpoint)
+    small = _config(checkpoint)
+    config = {**small, "num_hidden_layers": layers}
     rows = {}
 
     def cut() -> Iterator[_Stored]:
-        for name, data, stored in _converted(checkpoint, "F16"):
-            rows[name] = len(data)
-            yield name, data[:_TILE_ROWS].copy() if data.ndim == 2 else data, stored
+        for first_name, data, stored in _converted(checkpoint, "F16"):
+            for name in _repeated_names(first_name, small, layers):
+                rows[name] = len(data)
+                yield name, data[:_TILE_ROWS].copy() if data.ndim == 2 else data, stored
 
     def tiled(file: Path) -> Iterator[_Stored]:
         for tensor in gguf.GGUFReader(file).tensors:
@@ -91,6 +85,14 @@ def ensure_tiled_gguf(checkpoint: Path, kind: str) -> Path:
         quantise(source, rounded := Path(scratch, "rounded.gguf"), kind)
         _write(staging / _FILE, config, tiled(rounded))
     return folder / _FILE
+
+
+def _repeated_names(name: str, config: dict[str, Any], layers: int) -> list[str]:
+    """Where a tensor goes when the config's layers are repeated to this many."""
+    if not name.startswith("blk."):
+        return [name]
+    _, first, rest = name.split(".", 2)
+    return [f"blk.{n}.{rest}" for n in range(int(first), layers, config["num_hidden_layers"])]
 
 
 def _folder(checkpoint: Path, kind: str) -> Path:

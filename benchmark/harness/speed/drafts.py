@@ -23,6 +23,7 @@ _QUESTIONS = (
     "Write a Python function that merges two sorted lists, and explain it.",
     "Why did the Roman Empire fall?",
 )
+_NUMBERED = [f"{n}. {question}" for n in range(8) for question in _QUESTIONS]
 _FIELDS = {"city_name": "string", "country_name": "string", "number_of_inhabitants": "integer"}
 _CITY = {"type": "object", "properties": {name: {"type": kind} for name, kind in _FIELDS.items()}}
 _CITIES = {"type": "array", "items": {**_CITY, "required": [*_FIELDS]}, "minItems": 3}
@@ -40,8 +41,8 @@ TASKS = {
     "free": Task(_QUESTIONS),
     "quoting": Task([f"Repeat this text exactly, word for word:\n\n{_DOCUMENT}"], new_tokens=96),
     "JSON": Task(["List three large cities as JSON."], {"json_schema": json.dumps(_CITIES)}),
-    "4 streams": Task(_QUESTIONS, streams=4),
-    "16 streams": Task([f"{n}. {one}" for n in range(8) for one in _QUESTIONS], {}, 16, 24),
+    "4 streams": Task(_NUMBERED[:12], streams=4, new_tokens=24),
+    "16 streams": Task(_NUMBERED, streams=16, new_tokens=24),
 }
 
 

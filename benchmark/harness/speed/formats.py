@@ -112,13 +112,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
     parser.add_argument("--llama", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--files", nargs="*", default=KINDS, metavar="TYPE", help="of llama.cpp's")
+    parser.add_argument("--layers", type=int, choices=(4, 8, 16, 32), default=4, help="in a file")
     parser.add_argument("--ik-llama", type=IkBuild.at, metavar="FOLDER", help="with its programs")
     args = parser.parse_args(argv)
     claim_cores(rank=0, ranks=1)
     print(", ".join(f"{key} {value}" for key, value in describe_machine().items()), end="\n\n")
     missed = compare_products(args.formats, args.rounds)
     if args.llama and importlib.util.find_spec("llama_cpp"):
-        missed += [miss for kind in args.files for miss in race(kind, args.rounds, args.ik_llama)]
+        for kind in args.files:
+            missed += race(kind, args.layers, args.rounds, args.ik_llama)
     elif args.llama:
         print("llama.cpp is not installed, so it is not timed. docs/performance.md says how.")
     print("", *(f"MISSED {miss}" for miss in missed), sep="\n")

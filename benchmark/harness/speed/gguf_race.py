@@ -1,4 +1,4 @@
-"""Serves one GGUF file of an eighth of Command R7B, beside the engines that it was made for."""
+"""Serves one GGUF file of Command R7B's width, beside the engines that it was made for."""
 
 import contextlib
 import itertools
@@ -18,15 +18,16 @@ from sglang_cohere.weights.cache import cache_folder
 
 KINDS = ("Q2_K", "IQ2_M", "IQ3_M", "Q4_K_M")
 _MAX_GROWTH = 1.15
-_STEPS = 32
+# A deeper model takes fewer steps.
+_LAYER_STEPS = 128
 
 
-def race(kind: str, rounds: int, ik_llama: IkBuild | None) -> list[str]:
+def race(kind: str, layers: int, rounds: int, ik_llama: IkBuild | None) -> list[str]:
     """Prints a table, and returns the targets that were missed."""
     checkpoint = cache_folder() / "random" / "r7b-8"
     if not checkpoint.exists():
         write_random_model(checkpoint, R7B_EIGHTH)
-    file = ensure_tiled_gguf(checkpoint, kind)
+    file = ensure_tiled_gguf(checkpoint, kind, layers)
     common = (torch.get_num_threads(), KV_TOKENS)
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(our_server(file, "bf16", "--tokenizer-path", str(checkpoint)))
@@ -34,7 +35,7 @@ def race(kind: str, rounds: int, ik_llama: IkBuild | None) -> list[str]:
         engines: dict[str, Engine] = {OURS: ours, "llama.cpp": llama}
         if ik_llama:
             engines["ik_llama.cpp -rtr"] = IkEngine(ik_llama, file, *common, repack=True)
-        speeds = _take_turns(engines, rounds)
+        speeds = _take_turns(engines, rounds, _LAYER_STEPS // layers)
         growth = mapped_weight_bytes(ours.pid) / file.stat().st_size
 
     ratios = {cell: speed / speeds["llama.cpp"][cell] for cell, speed in speeds[OURS].items()}
@@ -49,11 +50,13 @@ def race(kind: str, rounds: int, ik_llama: IkBuild | None) -> list[str]:
     return missed
 
 
-def _take_turns(engines: Mapping[str, Engine], rounds: int) -> dict[str, dict[str, float]]:
+def _take_turns(
+    engines: Mapping[str, Engine], rounds: int, steps: int
+) -> dict[str, dict[str, float]]:
     """Each engine's median speed in each cell."""
     speeds: dict[str, dict[str, list[float]]] = {name: {} for name in engines}
     for seed, load, name in itertools.product(range(rounds), SHORT_LOADS, engines):
-        for cell, speed in load.time(engines[name], R7B_EIGHTH["vocab_size"], _STEPS, seed).items():
+        for cell, speed in load.time(engines[name], R7B_EIGHTH["vocab_size"], steps, seed).items():
             speeds[name].setdefault(cell, []).append(speed)
     return {
         name: {cell: statistics.median(own) for cell, own in cells.items()}
