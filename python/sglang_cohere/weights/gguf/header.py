@@ -16,6 +16,8 @@ _STRING = 8
 _ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 _USUAL_ALIGNMENT = 32
+# Four times the largest vocabulary. A damaged length would read a large file into memory.
+_LONGEST_ARRAY = 2**20
 
 
 class StoredTensor(NamedTuple):
@@ -92,7 +94,9 @@ class _Parser:
                     "quantiser does not write. Files for its forks are not read."
                 )
             size = math.prod(shape) // kind.block_weights * kind.block_bytes
-            if not size or not shape or shape[-1] % kind.block_weights or name in tensors:
+            if not size:
+                raise ValueError(f"{name} is empty")
+            if not shape or shape[-1] % kind.block_weights or name in tensors:
                 raise ValueError(f"{name} is repeated, or has the shape {shape}")
             # A float32 needs four bytes, whatever alignment the file states.
             if (start + offset) % max(alignment, 4) or start + offset + size > len(self._data):
@@ -113,6 +117,8 @@ class _Parser:
         return values
 
     def _values(self, kind: int, count: int) -> list[Any]:
+        if count > _LONGEST_ARRAY:
+            raise ValueError(f"an array states {count:,} items")
         if kind == _STRING:
             return self._strings(count)
         if kind == _ARRAY:
