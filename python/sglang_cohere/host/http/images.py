@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import xxhash
 from sglang.srt.managers.mm_utils import pad_mm_tokens, prepare_mm_inputs
 from sglang.srt.multimodal.modality import Modality
 from torch import Tensor
@@ -44,6 +45,9 @@ def tiled_prompt(
     ]
     for item in items:
         item.set_pad_value()  # Hashing here spares the scheduler.
+        if sglang_is_before_1_0():
+            # Its hash reads only the bytes, which a flat image shares with its turned copy.
+            item.set_hash(xxhash.xxh3_64_intdigest(f"{item.hash} {item.feature.shape}".encode()))
     prompt = MultimodalProcessorOutput(
         input_ids=token_ids, mm_items=items, im_token_id=image_token_id
     )
