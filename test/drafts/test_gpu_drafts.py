@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from sglang_cohere.evals.server import StartError, serve
 from sglang_cohere.host.version import sglang_is_before_1_0
 from support import drafts
 from support.emulated_gpu import emulating
@@ -42,3 +43,10 @@ def test_dflash_draft_from_the_speculators_library_matches_a_plain_reference(tmp
     draft = drafts.DflashDraft(tmp_path / "draft", TARGET)
     flags = drafts.draft_flags("DFLASH", draft.path)[:4]
     assert_drafts_match(tmp_path, flags, lambda target: functools.partial(draft.logits, target))
+
+
+def test_backend_that_cannot_verify_past_the_window_stops_the_start(tmp_path):
+    flags = ["--attention-backend", "torch_native", "--speculative-algorithm", "NGRAM"]
+    refusal = pytest.raises(StartError, match="Use --attention-backend fa3 or triton")
+    with refusal, serve(write_model(tmp_path, GPU_SHAPED), *flags, env=emulating()):
+        pass
