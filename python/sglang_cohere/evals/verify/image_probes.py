@@ -5,7 +5,8 @@ from sglang_cohere.evals.verify.probes import Probe, Reading
 from sglang_cohere.evals.verify.target import Target
 
 _STEPS = 12
-_USUAL_SIDE = 256
+# A model with no tiles gets an image that is this many tokens high.
+_SIDE_TOKENS = 8
 _TOP_TOKENS = 5
 
 
@@ -14,7 +15,8 @@ def take_image_probes(target: Target, checkpoint: str) -> list[Probe]:
     from transformers import AutoProcessor
 
     processor = AutoProcessor.from_pretrained(checkpoint)
-    side = processor.image_processor.size.get("height") or _USUAL_SIDE
+    cutter = processor.image_processor
+    side = cutter.size.get("height") or _SIDE_TOKENS * cutter.patch_size * cutter.merge_size
     image = picture(2 * side, side)
     text = f"{processor.image_token} This picture shows"
     inputs = processor(images=[image], text=text, return_tensors="pt")
