@@ -24,7 +24,7 @@ def test_demo_without_mmlu_chats_and_says_what_is_a_stand_in(tmp_path):
 
 @pytest.mark.slow
 def test_demo_serves_a_given_model_with_its_flags_and_scores_mmlu(twin, mmlu_folder):
-    run = demo(twin, "--max-total-tokens", "9000", SGLANG_COHERE_MMLU_DIR=str(mmlu_folder))
+    run = demo(twin, "--context-length", "9000", SGLANG_COHERE_MMLU_DIR=str(mmlu_folder))
     assert run.returncode == 0, run.stderr
-    assert "9,000 tokens in global layers" in run.stdout
+    assert "positions of config.json to 9000" in run.stdout
     assert "MMLU, a sample" in run.stdout
