@@ -68,7 +68,8 @@ def assert_same_weights(file, source, tmp_path):
             packed = repack(active_library(), matrix, "y", Part(len(matrix)))
             found = packed.read(torch.arange(len(matrix)))
             if "proj" in name:
-                bound = 1.03 if matrix.bits_per_weight > 4.3 else 1.11
+                is_iq4 = matrix.coding == BLOCK_TYPES["IQ4_XS"][0]
+                bound = 1.03 if matrix.bits_per_weight > 4.3 or is_iq4 else 1.11
                 assert 8 * packed.nbytes / found.numel() < bound * matrix.bits_per_weight
                 assert_multiplies(packed, values[name])
         assert (found - values[name]).abs().max() <= 1e-6 * values[name].abs().max(), name
@@ -95,7 +96,22 @@ def test_blocks_of_llama_cpps_own_library_keep_their_values_in_any_share(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["Q8_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "IQ2_M", "IQ3_M", "IQ4_XS", "TQ1_0"]
+    "kind",
+    [
+        "Q8_0",
+        "Q4_0",
+        "Q5_0",
+        "Q5_1",
+        "Q3_K_M",
+        "Q4_K_M",
+        "Q5_K_M",
+        "Q6_K",
+        "IQ4_XS",
+        "Q2_K",
+        "IQ2_M",
+        "IQ3_M",
+        "TQ1_0",
+    ],
 )
 def test_files_of_llama_cpp_keep_their_values(source, tmp_path, kind):
     file = quantise_with_llama_cpp(write_gguf(source, tmp_path / "f.gguf"), tmp_path / "q", kind)
