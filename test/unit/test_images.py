@@ -1,4 +1,5 @@
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 from sglang_cohere.evals.pictures import picture, saved
 from sglang_cohere.images.decoding import decode_image
+from sglang_cohere.images.placeholders import expand_placeholders
 
 ORIGINAL = picture(48, 32)
 GREY = ORIGINAL.convert("L")
@@ -59,3 +61,21 @@ def test_damaged_file_gives_pixels_or_a_value_error(kind, place, damage):
     except ValueError:
         return
     assert image.mode == "RGB"
+
+
+def expanded(prompt):
+    """For an image with tiles of two and three tokens, and another with one tile of two."""
+    tiler = SimpleNamespace(tokens_in=len, tokens_for=lambda tiles: f"({'|'.join(tiles)})".encode())
+    images = [["##", "###"], ["##"]]
+    return bytes(expand_placeholders(prompt, images, tiler, ord("#"), "<image>"))
+
+
+@pytest.mark.parametrize("prompt", [b"a#b#", b"a(##|###)b(##)"])
+def test_prompt_may_have_placeholders_or_be_expanded_already(prompt):
+    assert expanded(prompt) == b"a(##|###)b(##)"
+
+
+@pytest.mark.parametrize("prompt", [b"", b"#", b"###", b"(###|##)(##)", b"(##|###)(#a#)"])
+def test_prompt_with_other_image_tokens_is_refused(prompt):
+    with pytest.raises(ValueError, match=f"2 images, but its prompt has {prompt.count(b'#')} "):
+        expanded(prompt)

@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from sglang_cohere.images.tiling import wrong_placeholders
 from sglang_cohere.spec import CompassTowerSpec
 
 # A limit on tiles counts those of the other vision models.
@@ -45,19 +44,8 @@ class Patcher:
     def tokens_in(self, piece: Tensor) -> int:
         return piece.shape[0] * piece.shape[1]
 
-    def expand(self, token_ids: Sequence[int], images: Sequence[Sequence[Tensor]]) -> list[int]:
-        """Raises ValueError unless there is one placeholder for each image, or all are expanded."""
-        token = self._spec.image_token_id
-        sizes = [self.tokens_in(piece) for (piece,) in images]
-        places = [index for index, old in enumerate(token_ids) if old == token]
-        if len(places) == len(sizes):
-            runs = ([token] * size for size in sizes)
-            return [new for old in token_ids for new in (next(runs) if old == token else [old])]
-        if len(places) == sum(sizes) and all(
-            run[-1] - run[0] == len(run) - 1 for run in torch.tensor(places).split(sizes)
-        ):
-            return list(token_ids)
-        raise wrong_placeholders(len(images), len(places), self._processor.image_token)
+    def tokens_for(self, pieces: Sequence[Tensor]) -> list[int]:
+        return [self._spec.image_token_id] * sum(map(self.tokens_in, pieces))
 
 
 def rotary_positions(

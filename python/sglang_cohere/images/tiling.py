@@ -15,7 +15,7 @@ class Tiler:
         self._spec = spec
         self.max_tiles: int = processor.image_processor.max_patches
         (tile,) = self.tiles_of(Image.new("RGB", (1, 1)), 1)
-        found = tile.shape[-1], self._tokens_for(1).count(spec.image_token_id)
+        found = tile.shape[-1], self.tokens_for([tile]).count(spec.image_token_id)
         if found != (spec.tile_size, spec.tile_tokens):
             raise ValueError(
                 f"The checkpoint's processor makes tiles of {found[0]} pixels and {found[1]} image "
@@ -35,23 +35,9 @@ class Tiler:
     def tokens_in(self, _tile: Tensor) -> int:
         return self._spec.tile_tokens
 
-    def expand(self, token_ids: Sequence[int], images: Sequence[Sequence[Tensor]]) -> list[int]:
-        """Raises ValueError unless there is one placeholder for each image, or all are expanded."""
-        token = self._spec.image_token_id
-        tile_counts = list(map(len, images))
-        found = token_ids.count(token)
-        if found == len(tile_counts):
-            marked = map(self._tokens_for, tile_counts)
-            return [new for old in token_ids for new in (next(marked) if old == token else [old])]
-        places = [index for index, old in enumerate(token_ids) if old == token]
-        each = self._spec.tile_tokens
-        runs = zip(places[::each], places[each - 1 :: each], strict=False)
-        if found == each * sum(tile_counts) and all(b - a == each - 1 for a, b in runs):
-            return list(token_ids)
-        raise wrong_placeholders(len(images), found, self._processor.image_token)
-
-    def _tokens_for(self, tiles: int) -> list[int]:
-        text = self._processor.replace_image_token({"num_patches": [tiles]}, 0)
+    def tokens_for(self, tiles: Sequence[Tensor]) -> list[int]:
+        """The tokens of one image: those of its tiles, and the markers around them."""
+        text = self._processor.replace_image_token({"num_patches": [len(tiles)]}, 0)
         return self._processor.tokenizer.encode(text, add_special_tokens=False)
 
 
@@ -61,10 +47,3 @@ def encode_prompt(processor: Any, text: str, image_token_id: int) -> list[int]:
     has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     text = text.replace(processor.image_token, tokenizer.convert_ids_to_tokens(image_token_id))
     return tokenizer.encode(text, add_special_tokens=not has_bos)
-
-
-def wrong_placeholders(images: int, found: int, placeholder: str) -> ValueError:
-    return ValueError(
-        f"The request has {images} images, but its prompt has {found} placeholders. "
-        f"Put one {placeholder} where each image belongs."
-    )

@@ -14,6 +14,7 @@ from sglang_cohere.host.http.limits import MAX_IMAGES
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.images.decoding import decode_image
 from sglang_cohere.images.patching import Patcher
+from sglang_cohere.images.placeholders import expand_placeholders
 from sglang_cohere.images.tiling import Tiler, encode_prompt
 from sglang_cohere.spec import VisionSpec
 
@@ -66,13 +67,10 @@ class ImageProcessor(BaseMultimodalProcessor):
         if isinstance(input_text, str):
             input_text = encode_prompt(self._processor, input_text, self._token)
         tiles = [tile for image in images for tile in image]
-        arguments = (
-            self._tiler.expand(input_text or [], images),
-            tiles,
-            sizes,
-            self._token,
-            self._has_axes,
+        token_ids = expand_placeholders(
+            input_text or [], images, self._tiler, self._token, self._processor.image_token
         )
+        arguments = (token_ids, tiles, sizes, self._token, self._has_axes)
         return await loop.run_in_executor(self.io_executor, tiled_prompt, *arguments)
 
     def _tile(self, source: Any, request: Any) -> list[Tensor]:
