@@ -1,17 +1,15 @@
 """Command A Vision, Command A+ and Aya Vision: a text model that also embeds tiles."""
 
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sglang_cohere.host.http.images import embed_with_images, mark_tiles
 from sglang_cohere.layers.vision.operations import Operations
 from sglang_cohere.layers.vision.projector import Projector
 from sglang_cohere.layers.vision.tower import Tower
-from sglang_cohere.models.cohere2 import CohereForCausalLM
+from sglang_cohere.models.multimodal import MultimodalModel
 from sglang_cohere.spec import VisionSpec
 
 # The tower takes this many patches at once. More would only need more memory.
@@ -19,7 +17,7 @@ _CPU_PATCHES = 1024
 _GPU_PATCHES = 16384
 
 
-class Cohere2VisionForConditionalGeneration(CohereForCausalLM):
+class Cohere2VisionForConditionalGeneration(MultimodalModel):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__(config, quant_config, prefix)
         vision = self.spec.vision
@@ -34,25 +32,6 @@ class Cohere2VisionForConditionalGeneration(CohereForCausalLM):
             self.multi_modal_projector = Projector(
                 vision, self.spec.hidden_size, operations, "multi_modal_projector"
             )
-
-    @torch.no_grad()
-    def forward(
-        self,
-        input_ids: Tensor,
-        positions: Tensor,
-        forward_batch: Any,
-        input_embeds: Tensor | None = None,
-        pp_proxy_tensors: Any = None,
-        get_embedding: bool = False,
-    ) -> Any:
-        if self.runtime.stage.is_first:
-            input_embeds = embed_with_images(self, input_ids, forward_batch)
-        return super().forward(
-            input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors, get_embedding
-        )
-
-    def pad_input_ids(self, input_ids: "array[int]", mm_inputs: Any) -> "array[int]":
-        return mark_tiles(input_ids, mm_inputs)
 
     def get_image_feature(self, items: Sequence[Any]) -> list[Tensor]:
         """Each item is one tile. Each result is a copy, because SGLang caches them singly."""

@@ -62,14 +62,10 @@ def mark_tiles(token_ids: "array[int]", mm_inputs: Any) -> "array[int]":
     return pad_mm_tokens(token_ids, mm_inputs)
 
 
-def embed_with_images(model: Any, token_ids: Tensor, batch: Any) -> Tensor:
-    return prepare_mm_inputs(token_ids, batch, model, {}, multimodal_model=model)
-
-
-def embed_with_deep_features(
+def embed_with_images(
     model: Any, token_ids: Tensor, batch: Any
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Also gives the body's argument with the features for its first layers, if any."""
     deep: dict[str, Tensor] = {}
-    wanted = {Modality.IMAGE: True} if model.deepstack_visual_indexes else {}
+    wanted = {Modality.IMAGE: True} if model.has_deep_features else {}
     return prepare_mm_inputs(token_ids, batch, model, deep, model, use_deepstack=wanted), deep
