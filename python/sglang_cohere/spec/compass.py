@@ -12,6 +12,7 @@ from sglang_cohere.spec.keys import (
     read_choice,
     read_count,
     read_number,
+    read_tower,
 )
 
 MODEL_TYPE = "cohere_compass"
@@ -92,12 +93,7 @@ def parse_rotary(config: Config, kinds: Sequence[str], head_dim: int) -> Compass
 
 
 def parse_tower(outer: Config, text_hidden_size: int, text_layers: int) -> CompassTowerSpec:
-    if not isinstance(stated := outer.get("vision_config"), Mapping):
-        raise ConfigError("config.json describes a vision model, but has no vision_config.")
-    tower = {
-        **_TOWER_DEFAULTS,
-        **{key: value for key, value in stated.items() if value is not None},
-    }
+    tower = read_tower(outer, _TOWER_DEFAULTS)
     read_choice(tower, "hidden_act", "gelu_pytorch_tanh")
     read_choice(tower, "in_channels", 3)
     read_choice(tower, "out_hidden_size", text_hidden_size)

@@ -54,6 +54,17 @@ def with_overrides(config: Config, overrides: Config) -> dict[str, Any]:
     return merged
 
 
+def with_defaults(config: Config, defaults: Config) -> Config:
+    """A key that is null counts as missing."""
+    return {**defaults, **{key: value for key, value in config.items() if value is not None}}
+
+
+def read_tower(outer: Config, defaults: Config) -> Config:
+    if not isinstance(stated := outer.get("vision_config"), Mapping):
+        raise ConfigError("config.json describes a vision model, but has no vision_config.")
+    return with_defaults(stated, defaults)
+
+
 def read_count(
     config: Config, key: str, default: int | None = None, minimum: int = 1, maximum: int = 2**31 - 1
 ) -> int:

@@ -1,6 +1,5 @@
 """The SigLIP tower and the projector of a vision model."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sglang_cohere.spec.keys import (
@@ -10,6 +9,8 @@ from sglang_cohere.spec.keys import (
     read_choice,
     read_count,
     read_number,
+    read_tower,
+    with_defaults,
 )
 
 # What transformers assumes for a missing key.
@@ -55,12 +56,8 @@ class VisionSpec:
 
 
 def parse_vision(outer: Config, text_hidden_size: int) -> VisionSpec:
-    if not isinstance(outer.get("vision_config"), Mapping):
-        raise ConfigError("config.json describes a vision model, but has no vision_config.")
-    config, tower = (
-        {**defaults, **{key: value for key, value in stated.items() if value is not None}}
-        for defaults, stated in ((_DEFAULTS, outer), (_TOWER_DEFAULTS, outer["vision_config"]))
-    )
+    config = with_defaults(outer, _DEFAULTS)
+    tower = read_tower(outer, _TOWER_DEFAULTS)
     read_choice(tower, "model_type", "siglip_vision_model")
     read_choice(tower, "hidden_act", "gelu_pytorch_tanh")
     read_choice(tower, "num_channels", 3)
