@@ -19,8 +19,8 @@ _FORMS = {(0, 0, 1), (0, 0, 2), (0, 0, 3), (12, 1, 0), (13, 1, 0)}
 _FORMS |= {(8, 1, 1), (9, 1, 1), (10, 1, 1), (8, 2, 1), (9, 2, 1)}
 
 
-def is_compact(coding: Coding) -> bool:
-    return coding.bits < 4 or bool(coding.grid)
+def matrix_class(coding: Coding) -> type[CodedMatrix]:
+    return CompactMatrix if coding.bits < 4 or coding.grid else CodedMatrix
 
 
 class CompactMatrix(CodedMatrix):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sglang_cohere.cpu import abi
 from sglang_cohere.cpu.matrices.coded import CodedMatrix, FactorTable, groups_for
-from sglang_cohere.cpu.matrices.compact import CompactMatrix, is_compact
+from sglang_cohere.cpu.matrices.compact import matrix_class
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.quantised import CodedRows, Factor, QuantisedMatrix
 
@@ -27,7 +27,7 @@ def repack(library: abi.Library, source: QuantisedMatrix, name: str, part: Part)
     sample = next(source[:1].chunks())
     inputs = source.shape[1]
     coding = source.coding
-    kind = CompactMatrix if is_compact(coding) else CodedMatrix
+    kind = matrix_class(coding)
     bits = min(bits for bits in abi.INTEGER_DTYPES if bits >= coding.bits)
     shift = 0
     if bits > coding.bits and kind is CodedMatrix:

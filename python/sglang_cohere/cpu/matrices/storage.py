@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from sglang_cohere.cpu.library import active_library, has_amx
-from sglang_cohere.cpu.matrices.coded import CodedMatrix
-from sglang_cohere.cpu.matrices.compact import CompactMatrix, is_compact
+from sglang_cohere.cpu.matrices.compact import matrix_class
 from sglang_cohere.cpu.matrices.onednn import OneDnnMatrix
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part, Snapshot
 from sglang_cohere.cpu.matrices.quantised import Coding, QuantisedMatrix, Weights
@@ -75,9 +74,9 @@ class Storage:
     def _blank_piece(self, saved: Snapshot, name: str, part: Part, lookup: bool) -> PackedMatrix:
         """The kind of matrix that `_pack_piece` gave when the snapshot was made."""
         if "coding" in saved and "input_scales" not in saved:
-            layout = (Coding(*saved["coding"]), saved["group"], saved["sources"])
-            kind = CompactMatrix if is_compact(layout[0]) else CodedMatrix
-            return kind(active_library(), saved["inputs"], {name: part}, *layout)
+            coding = Coding(*saved["coding"])
+            layout = (coding, saved["group"], saved["sources"])
+            return matrix_class(coding)(active_library(), saved["inputs"], {name: part}, *layout)
         storage = dataclasses.replace(self, dtype=saved["weight"].dtype)
         return storage._plain_matrix(saved["inputs"], {name: part}, lookup)
 
