@@ -31,6 +31,7 @@ def _published_codes(kind: str) -> tuple[Sequence[int], Tensor]:
 
 def signed_coding(kind: str, unit: float) -> Coding:
     levels, codes = _published_codes(kind)
+    # A sign adds 8 to a code, so the negative levels begin there.
     sizes = [unit * level for level in levels] + [0] * (8 - len(levels))
     table = (*sizes, *(-size for size in sizes))
     return Coding(4, table=table, grid=grid_of(codes), grid_width=codes.shape[1], has_signs=True)
@@ -41,13 +42,13 @@ def iq1_coding() -> Coding:
     """An index's highest bit says which way its eight weights are moved."""
     levels, codes = _published_codes("IQ1_S")
     move = float(gguf.quants.IQ1_S.delta)
-    table = (*(level + move for level in levels), *(level - move for level in levels), *[0] * 10)
+    table = (*(level + move for level in levels), *(level - move for level in levels))
     return Coding(4, table=table, grid=grid_of(torch.cat([codes, codes + len(levels)])))
 
 
 def ternary_coding() -> Coding:
     digits = torch.arange(2**13, device="cpu")[:, None] // _POWERS_OF_THREE % 3
-    return Coding(4, table=(-1, 0, 1, *[0] * 13), grid=grid_of(digits))
+    return Coding(4, table=(-1, 0, 1), grid=grid_of(digits))
 
 
 def iq1_s(blocks: Tensor) -> CodedRows:
@@ -80,7 +81,7 @@ def iq2_xs(blocks: Tensor) -> CodedRows:
 
 def iq2_s(blocks: Tensor) -> CodedRows:
     overall, low, signs, high, scales = blocks.split([2, 32, 32, 8, 8], dim=2)
-    indices = low.flatten(1) | _fields(high.flatten(1).int(), 2, 4) << 8
+    indices = low.flatten(1) | _unpacked(high, 2) << 8
     return _rows(indices, signs.flatten(1), _unpacked(scales, 4), 16, overall)
 
 
