@@ -25,7 +25,7 @@ from sglang_cohere.cpu.memory import huge_zeros
 _SECTION_WIDTH = SECTION_PANELS * PANEL_WIDTH
 # The dtype and kZero of each table format in csrc/integer_formats.h.
 _TABLE_ZEROS = {abi.TABLE_DTYPE: 16, abi.BYTE_TABLE_DTYPE: 64, abi.FINE_TABLE_DTYPE: 8192}
-_LARGEST_ENTRY = 8191
+_LARGEST_ENTRY = max(_TABLE_ZEROS.values()) - 1
 
 
 def groups_for(coding: Coding) -> tuple[int, ...]:
