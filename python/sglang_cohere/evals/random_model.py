@@ -13,7 +13,7 @@ from torch import Tensor
 from sglang_cohere.evals.checkpoint import read_tensors, write_checkpoint
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.cache import new_folder
-from sglang_cohere.weights.names import EMBEDDING, HEAD, checkpoint_shapes
+from sglang_cohere.weights.names import EMBEDDING, HEAD, POSITION_TABLES, checkpoint_shapes
 
 _SPECIAL_TOKENS = {"pad_token": "<PAD>", "bos_token": "<BOS_TOKEN>", "eos_token": "<EOS_TOKEN>"}
 _COMMON = {"dtype": "bfloat16", "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -94,7 +94,7 @@ def random_tensors(config: Mapping[str, Any], seed: int = 0) -> Iterator[tuple[s
     generator = torch.Generator().manual_seed(seed)
     for name, shape in checkpoint_shapes(spec).items():
         values = torch.randn(shape, generator=generator)
-        if name.endswith(".bias") or "position_embedding" in name or "pos_embed" in name:
+        if name.endswith((".bias", *POSITION_TABLES)):
             values *= 0.3
         elif "norm" in name:
             # Random signs keep a tied head from always predicting the token that it was given.

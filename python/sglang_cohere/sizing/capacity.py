@@ -6,7 +6,13 @@ from dataclasses import dataclass, field
 
 from sglang_cohere.sizing.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
 from sglang_cohere.spec import ModelSpec
-from sglang_cohere.weights.names import EMBEDDING, HEAD, VISION_PARTS, checkpoint_shapes
+from sglang_cohere.weights.names import (
+    EMBEDDING,
+    HEAD,
+    POSITION_TABLES,
+    VISION_PARTS,
+    checkpoint_shapes,
+)
 from sglang_cohere.weights.shards import Shard, Stage
 
 GIB = 2**30
@@ -18,7 +24,7 @@ MAX_REQUESTS = 4096
 CPU_REQUESTS = 128
 # A CPU's default KV pool takes at most this share of the memory that the weights leave.
 CPU_POOL_SHARE = 0.5
-_WHOLE_ON_EACH_RANK = ("mlp.gate.weight", "position_embedding.weight", "pos_embed.weight")
+_WHOLE_ON_EACH_RANK = ("mlp.gate.weight", *POSITION_TABLES)
 
 
 @dataclass(frozen=True)

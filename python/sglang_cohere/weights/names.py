@@ -8,6 +8,8 @@ from sglang_cohere.spec import CompassTowerSpec, ModelSpec, VisionSpec
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 VISION_PARTS = ("vision_tower.", "multi_modal_projector.")
+# How the name of a tower's learned positions ends: in SigLIP, and in Compass.
+POSITION_TABLES = ("position_embedding.weight", "pos_embed.weight")
 
 Shapes = dict[str, tuple[int, ...]]
 Sources = dict[str, tuple[Any, ...]]
