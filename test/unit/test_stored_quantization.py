@@ -4,7 +4,7 @@ import pytest
 
 from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.weights.quantization import method_of, stored_quantization
+from sglang_cohere.weights.quantization import fewest_bits, method_of, stored_quantization
 from support.models import write_config
 
 FOUR_BITS = {"bits": 4, "group_size": 64}
@@ -39,6 +39,15 @@ def test_plan_sees_every_quantisation_that_the_server_does(tmp_path, keys, files
 def test_plain_checkpoint_has_no_quantisation(tmp_path):
     config = {**SMALL, "quantization_config": {}}
     assert stored_quantization(config, str(write_config(tmp_path, config))) is None
+
+
+@pytest.mark.parametrize(
+    ("kinds", "bits"),
+    [(["Q8_0"], 8), (["Q6_K", "Q4_K"], 4), (["Q4_K", "IQ1_S"], 1), (["Q8_0", "new"], 1), ([], 1)],
+)
+def test_gguf_file_has_the_fewest_bits_of_its_narrowest_type(kinds, bits):
+    types = {f"module{index}": kind for index, kind in enumerate(kinds)}
+    assert fewest_bits({"quant_method": "gguf", "types": types}) == bits
 
 
 def test_settings_file_that_is_damaged_is_named(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_cohere.weights.config_file import checkpoint_file
+from sglang_cohere.weights.gguf.header import tensor_types
 from sglang_cohere.weights.text_files import read_object
 
 # MLX writes its settings twice, and only `quantization` is sure to list single modules.
@@ -53,7 +54,8 @@ def method_of(settings: Mapping[str, Any]) -> str:
 def fewest_bits(settings: Mapping[str, Any]) -> int:
     """A lower bound on the bits of a weight's code."""
     if method_of(settings) == "gguf":
-        return 1
+        bits = {name: 8 * size // weights for name, weights, size in tensor_types().values()}
+        return min((bits.get(kind, 1) for kind in settings.get("types", {}).values()), default=1)
     return 8 if settings.get("bits") == 8 or method_of(settings) == "fp8" else 2
 
 
