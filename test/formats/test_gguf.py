@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from sglang_cohere.cli.main import run
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.repack import repack
+from sglang_cohere.cpu.matrices.repack import _log_widening, repack
 from sglang_cohere.evals.checkpoint import read_tensors as read_safetensors
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.errors import CheckpointError
@@ -93,6 +93,20 @@ def test_blocks_of_llama_cpps_own_library_keep_their_values_in_any_share(kind):
             packed.read(torch.arange(70)), values[:, columns], atol=1e-6, rtol=1e-6
         )
         assert_multiplies(packed, values[:, columns])
+
+
+def test_widened_share_is_logged_once_with_its_type_and_both_widths(source, tmp_path, caplog):
+    weights = read_gguf(write_gguf(source, tmp_path / "m.gguf", ["Q3_K"]))
+    whole = weights["model.layers.0.mlp.down_proj.weight"][:64]
+    _log_widening.cache_clear()
+    repack(active_library(), whole, "y", Part(64))
+    assert "widened" not in caplog.text
+    for half_a_block in (whole[:, :128], whole[:, 128:256]):
+        packed = repack(active_library(), half_a_block, "y", Part(64))
+    assert [message for message in caplog.messages if "widened" in message] == [
+        "sglang-cohere: no CPU layout fits some GGUF Q3_K matrices, so they are widened without "
+        f"loss from 3.4 to {8 * packed.nbytes / (64 * 128):.1f} bits a weight."
+    ]
 
 
 @pytest.mark.parametrize(
