@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
-from sglang_cohere.cpu.heads import bind_heads
+from sglang_cohere.cpu.heads import bind_heads, normalise_rows
 from sglang_cohere.cpu.norm import Norm
 
 
@@ -42,6 +42,17 @@ def test_split_pairs_turn_by_their_own_axis(library, tokens, axes):
     expected = reference.rotate_by_axes(x, table, positions, axes)
     bind_heads(library, [(x, None)], 2 * len(axes), table, positions, axes)()
     torch.testing.assert_close(x.double(), expected, atol=2e-5, rtol=0)
+
+
+@given(st.integers(0, 30), st.sampled_from([7, 64, 4096]), st.booleans())
+def test_rows_are_normalised_in_a_copy(library, tokens, width, subtract_mean):
+    torch.manual_seed(0)
+    x = torch.randn(tokens, width + 5)[:, :width]
+    before = x.clone()
+    norm = Norm(torch.randn(1, width), 1e-5, subtract_mean)
+    found = normalise_rows(library, x, norm)
+    torch.testing.assert_close(found.double(), reference.normalise(x, norm), atol=2e-5, rtol=0)
+    assert torch.equal(x, before)
 
 
 @pytest.mark.parametrize("position", [-1, 50])

@@ -1,10 +1,12 @@
 """Attention over a paged cache."""
 
+import array
 import dataclasses
 import functools
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,37 +45,38 @@ class PagedBatch:
     ) -> "PagedBatch":
         """A batch in which the queries' own keys are the new ones."""
         spans = zip(itertools.accumulate(keys), queries, strict=True)
-        new_slots = torch.cat([slots[end - count : end] for end, count in spans])
+        every = slots.numpy()  # NumPy's slices cost a fraction of PyTorch's.
+        new_slots = torch.from_numpy(np.concatenate([every[end - n : end] for end, n in spans]))
         return cls(slots, new_slots, keys, queries, starts, window, invariant=invariant)
 
     def with_queries(self, queries: list[int]) -> "PagedBatch":
         return dataclasses.replace(self, queries=queries)
 
     @functools.cached_property
-    def requests(self) -> Tensor:
+    def requests(self) -> "array.array[int]":
         """The `Request` structures of csrc/abi.h."""
-        rows = []
+        fields = array.array("q")
         first_query = 0
         first_slot = 0
         for keys, queries, start in zip(self.keys, self.queries, self.starts, strict=True):
             if not 0 <= queries <= keys or start < 0:
                 raise ValueError(f"A request has {queries} queries for {keys} keys from {start}.")
-            rows.append((first_query, queries, first_slot, keys, start))
+            fields.extend((first_query, queries, first_slot, keys, start))
             first_query = first_query + queries
             first_slot = first_slot + keys
-        return torch.tensor(rows, dtype=torch.int64)
+        return fields
 
     @functools.cached_property
     def rows(self) -> tuple[int, int]:
         """How many queries and how many new keys the batch has."""
-        return sum(self.queries), len(self.new_slots)
+        return sum(self.queries), self.new_slots.numel()
 
     @functools.cached_property
     def described(self) -> abi.Batch:
         return abi.Batch(
-            abi.address_of_indices(self.new_slots, len(self.new_slots)),
+            abi.address_of_indices(self.new_slots, self.new_slots.numel()),
             abi.address_of_indices(self.slots, sum(self.keys)),
-            self.requests.data_ptr(),
+            self.requests.buffer_info()[0],
             len(self.keys),
             -1 if self.window is None else self.window,
             self.both_ways,

@@ -67,9 +67,10 @@ class PackedExperts(nn.Module):
         library = self.gate.pieces()[0].library
 
         def run(_: object = (x, norm)) -> None:
-            described = self._described = self._described or self._describe()
-            described.keep_residual = keep_residual
-            library.call("sc_run_experts", rows, normalise, described)
+            if self._described is None:
+                self._described = self._describe()
+            self._described.keep_residual = keep_residual
+            library.call("sc_run_experts", rows, normalise, self._described)
 
         return run
 

@@ -43,6 +43,15 @@ def bind_heads(
     )
 
 
+def normalise_rows(library: abi.Library, x: Tensor, norm: Norm) -> Tensor:
+    """A normalised copy of float32 rows. PyTorch's RMS norm takes seven operations."""
+    out = x.clone()
+    width = out.shape[1]
+    whole = abi.Heads(_float32_rows(out, None, width), describe_norm(norm, 1, width))
+    library.call("sc_prepare_heads", whole, 1, width, None, None, None)
+    return out
+
+
 def _float32_rows(tensor: Tensor, rows: int | None, columns: int) -> abi.Rows:
     if tensor.dtype != torch.float32:
         raise ValueError(f"Heads are prepared in float32, not {tensor.dtype}.")

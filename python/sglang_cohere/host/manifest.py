@@ -266,6 +266,10 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "drafting.hooks:hide_min_p", ">=1"),
         Hook("before", f"{_SCHEDULER}.init_req_max_new_tokens(self, req)",
              "drafting.hooks:restore_min_p", ">=1"),
+        Hook("around", "model_executor.runner.eager_runner.EagerRunner.load_batch"
+             "(self, forward_batch)", "cpu.shortcuts:keep_decode_inputs"),
+        Hook("around", "layers.sampler.sampler_argmax(logits)", "cpu.shortcuts:pick_best_tokens",
+             ">=1"),
         Hook("override", "layers.sampler.Sampler._sample_from_probs(self, probs, sampling_info, "
              "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),
         Hook("override", "layers.sampler.Sampler._sample_from_logprobs(self, logprobs, "
@@ -281,6 +285,10 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              ">=1"),
         Hook("after", "mem_cache.kv.alloc.chain.ChainAllocator.flush_opportunistic(self)",
              "cpu.arena:release_gap", ">=1"),
+        Hook("replace", "mem_cache.kv.alloc.band.record_function", "cpu.shortcuts:ProfiledSpan",
+             ">=1"),
+        Hook("around", "mem_cache.kv.alloc.id_space.UnitIds._translate(self, loc, *, dcp_size, "
+             "out, out_width)", "cpu.shortcuts:look_up_slots", ">=1"),
     ),
     Need.CPU_LORA: (
         Hook("around", "lora.lora_manager.LoRAManager.__init__(self, *, dtype, lora_backend)",

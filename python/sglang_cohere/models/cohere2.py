@@ -28,7 +28,11 @@ class CohereModel(nn.Module):
         self.layers = make_blocks(spec, runtime, f"{prefix}.layers")
         if runtime.stage.is_last:
             self.norm = Norm(
-                spec.norm, spec.hidden_size, dtype=runtime.exact_dtype, triton=runtime.triton
+                spec.norm,
+                spec.hidden_size,
+                dtype=runtime.exact_dtype,
+                triton=runtime.triton,
+                packed=bool(runtime.packed),
             )
         self.captured_layers: list[int] = []
         self._split_layer = len(spec.layers) - 1 if runtime.splits_last_layer else None

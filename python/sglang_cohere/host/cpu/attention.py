@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
@@ -100,9 +101,10 @@ class CpuAttentionBackend(AttentionBackend):
             0 if window is None else max(length - count - window, 0)
             for length, count in zip(lengths, queries, strict=True)
         ]
-        table = self.req_to_token_pool.req_to_token
+        table = self.req_to_token_pool.req_to_token.numpy()
         spans = list(zip(batch.req_pool_indices.tolist(), starts, lengths, strict=True))
-        slots = torch.cat([table[row, start:end] for row, start, end in spans]).long()
+        runs = [table[row, start:end] for row, start, end in spans]
+        slots = torch.from_numpy(np.concatenate(runs, dtype=np.int64))
         if translate := self._translators[window is not None]:
             slots = translate(slots).long()
         keys = [end - start for _, start, end in spans]

@@ -5,6 +5,7 @@ and pipeline stage, and `http/results.py` tells the client why.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +22,10 @@ def sample_finite(
     Remove when: `ModelRunner.sample` aborts the requests of such rows.
     """
     logits = output.next_token_logits
-    broken = ~logits.amax(-1).isfinite()
-    if logits.is_cpu and not broken.any():
+    peaks = logits.amax(-1)
+    if logits.is_cpu and all(map(math.isfinite, peaks.tolist())):
         return stock(runner, output, *args, **kwargs)
+    broken = ~peaks.isfinite()
     logits.masked_fill_(broken[:, None], 0)
     tokens = stock(runner, output, *args, **kwargs)
     if get_schedule().disable_overlap_schedule:

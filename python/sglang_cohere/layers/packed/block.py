@@ -14,7 +14,6 @@ from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
 
-from sglang_cohere.cpu import norm as cpu_norm
 from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.attention import attend_without_cache
 from sglang_cohere.cpu.experts import PackedExperts
@@ -139,7 +138,7 @@ class PackedBlock(nn.Module):
 
     def _first_product(self, work: Activations, parts: tuple[str, ...]) -> Callable[[], None]:
         into = {name: getattr(work, name) for name in parts}
-        return self.joined_in.bind(work.x, into, _for_kernels(self.input_layernorm))
+        return self.joined_in.bind(work.x, into, self.input_layernorm.for_kernels())
 
     def _second_product(self, work: Activations) -> Callable[[], None]:
         return self.joined_out.bind(work.joined, {"x": work.x})
@@ -149,8 +148,11 @@ class PackedBlock(nn.Module):
         core = self.self_attn
         if not core.rotary_emb and not core.q_norm:
             return multiply
-        norms = {"q": core.q_norm, "k": core.k_norm}
-        heads = [(getattr(work, n), _for_kernels(norm)) for n, norm in norms.items() if n in parts]
+        heads = [
+            (getattr(work, name), norm.for_kernels() if norm else None)
+            for name, norm in (("q", core.q_norm), ("k", core.k_norm))
+            if name in parts
+        ]
         table = core.rotary_emb.cos_sin_cache if core.rotary_emb else None
         prepare = bind_heads(
             self._library, heads, self._head_dim, table, work.positions, self._axes
@@ -166,7 +168,7 @@ class PackedBlock(nn.Module):
         work = work.for_mlp(self._mlp_width)
         steps = []
         if self._experts:
-            norm = _for_kernels(self.input_layernorm)
+            norm = self.input_layernorm.for_kernels()
             steps.append(self.mlp.bind(work.x, norm, keep_residual=self._shard.rank == 0))
             if (scale := self._experts.scale) != 1:
                 steps.append(lambda: work.mlp.mul_(scale))
@@ -201,9 +203,3 @@ class PackedBlock(nn.Module):
         if source == "down":
             inputs = range(self._workspace.mlp_start, self._workspace.mlp_start + self._mlp_width)
         return self.joined_out.read_part("x", count, inputs=inputs)
-
-
-def _for_kernels(norm: Norm | None) -> cpu_norm.Norm | None:
-    if norm is None:
-        return None
-    return cpu_norm.Norm(norm.weight.view(-1, norm.width), norm.spec.eps, norm.spec.subtract_mean)
