@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import pytest
 import torch
@@ -171,3 +172,13 @@ def test_row_outside_the_matrix_is_refused(library, output):
 def test_int4_takes_at_most_four_and_a_half_bits(library):
     matrix = quantised(library, torch.ones(1024, 1024), LAYOUTS["int4"])
     assert 8 * (matrix.nbytes + matrix.input_scales.nbytes) / 1024**2 <= 4.5
+
+
+def test_bound_call_keeps_the_scales_that_it_points_to(library):
+    matrix = quantised(library, torch.ones(4, 64), LAYOUTS["int4"])
+    scales = weakref.ref(matrix.scales[0].values)
+    call = matrix.bind(torch.ones(1, 64), {"y": torch.empty(1, 4)})
+    del matrix
+    assert scales() is not None
+    del call
+    assert scales() is None

@@ -109,7 +109,7 @@ class PackedMatrix(nn.Module):
             )
         normalise = describe_norm(norm, 1, self.inputs)
         arguments = (described, normalise, self._described, sections, len(into))
-        return self.library.bind("sc_multiply", *arguments, keep=(x, into, norm, self.weight))
+        return self.library.bind("sc_multiply", *arguments, keep=(x, into, norm, self))
 
     def pieces(self) -> list["PackedMatrix"]:
         return [self]
