@@ -7,9 +7,14 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
+from sglang_cohere.cpu import snapshots
+from sglang_cohere.cpu.experts import PackedExperts
+from sglang_cohere.cpu.matrices.storage import Storage
+from sglang_cohere.spec import ExpertsSpec
 from sglang_cohere.weights import packed_cache
 from sglang_cohere.weights.packed_cache import SETTING, Entry, packed_folder
 
@@ -35,6 +40,17 @@ def test_entry_is_mapped_and_a_write_to_it_stays_in_the_process(saved):
     assert str(saved.folder / "weights.pt") in Path("/proc/self/maps").read_text()
     weight.zero_()
     assert torch.equal(saved.entry().read()["weight"], VALUES)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_every_expert_is_mapped_before_a_token_chooses_it(saved, quantization):
+    spec = ExpertsSpec(8, 2, True, True, 0, 1, frozenset(), 0)
+    layer = PackedExperts(spec, Storage(torch.bfloat16, quantization), 1024, range(8), range(1024))
+    entry = saved.entry("experts")
+    entry.write(snapshots.snapshot_of(layer))
+    snapshots.restore(layer, snapshot := entry.read())
+    (mapping,) = (m for m in psutil.Process().memory_maps() if str(entry.folder) in m.path)
+    assert mapping.rss >= snapshots.bytes_of(snapshot)
 
 
 def test_other_settings_have_an_entry_of_their_own(saved):

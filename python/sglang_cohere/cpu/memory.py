@@ -24,6 +24,12 @@ def huge_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
+def touch_pages(data: Tensor) -> None:
+    """Reads a byte of each page, so that a file's pages are mapped before they are needed."""
+    whole = torch.empty(0, dtype=torch.uint8).set_(data.untyped_storage())
+    whole[:: mmap.PAGESIZE].sum()
+
+
 def release_pages(data: Tensor) -> None:
     """Gives back the whole pages among these bytes of `huge_zeros`. They read as zeros again."""
     start = data.data_ptr() + -data.data_ptr() % mmap.PAGESIZE

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves
 from sglang_cohere.cpu.experts import PackedExperts
 from sglang_cohere.cpu.matrices.packed import Snapshot
 from sglang_cohere.cpu.matrices.storage import Matrix
+from sglang_cohere.cpu.memory import touch_pages
 
 
 def snapshot_of(model: nn.Module) -> Snapshot:
@@ -24,11 +25,17 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
     for module in model.modules():
         if isinstance(module, PackedExperts):
             module.forget_addresses()
+            # Warm-up reaches few experts, and the system drops unmapped pages first.
+            for tensor in _tensors(snapshot_of(module)):
+                touch_pages(tensor)
 
 
 def bytes_of(snapshot: Snapshot) -> int:
-    tensors = [leaf for leaf in tree_leaves(snapshot) if isinstance(leaf, Tensor)]
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in _tensors(snapshot)}.values())
+
+
+def _tensors(snapshot: Snapshot) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(snapshot) if isinstance(leaf, Tensor)]
 
 
 def _matrices(model: nn.Module) -> dict[str, Matrix]:
