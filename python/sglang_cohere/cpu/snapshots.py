@@ -25,7 +25,7 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
     for module in model.modules():
         if isinstance(module, PackedExperts):
             module.forget_addresses()
-            # Warm-up reaches few experts, and the system drops unmapped pages first.
+            # Warm-up misses some experts, and the system drops unmapped pages first.
             for tensor in _tensors(snapshot_of(module)):
                 touch_pages(tensor)
 
