@@ -39,7 +39,7 @@ class CohereModel(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor | None,
+        input_ids: Tensor,
         positions: Tensor,
         forward_batch: Any,
         input_embeds: Tensor | None = None,
@@ -48,7 +48,9 @@ class CohereModel(nn.Module):
     ) -> Any:
         """The final states with any captured ones, a half-done last layer, or a stage's result."""
         if self._stage.is_first:
-            stream = Stream(self.embed_tokens(input_ids) if input_embeds is None else input_embeds)
+            if input_embeds is None:
+                input_embeds = self.embed(input_ids, forward_batch)
+            stream = Stream(input_embeds)
         else:
             stream = Stream(pp_proxy_tensors["hidden_states"])
         captured = {}
@@ -68,12 +70,17 @@ class CohereModel(nn.Module):
         _, final = self.norm.of_stream(stream)
         return (final, [captured[index] for index in self.captured_layers]) if captured else final
 
+    def embed(self, input_ids: Tensor, forward_batch: Any) -> Tensor:
+        return self.embed_tokens(input_ids)
+
 
 class CohereForCausalLM(ServedModel):
+    body = CohereModel
+
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__(config, quant_config)
         prefix = prefix and f"{prefix}."
-        self.model = CohereModel(self.spec, self.runtime, f"{prefix}model")
+        self.model = self.body(self.spec, self.runtime, f"{prefix}model")
         embedding = self.model.embed_tokens
         self.lm_head = make_head(self.spec, self.runtime, f"{prefix}lm_head", embedding)
         self.logits_processor = LogitsProcessor(

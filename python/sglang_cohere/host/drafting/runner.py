@@ -93,7 +93,7 @@ class DraftRunner:
             self._batches[window or -1] = self._locate(feeds, window)
         x = self._embedding(torch.tensor([token for feed in feeds for token in feed.tokens]))
         if states:
-            x = self._model.fuse(x, torch.cat(list(states)))
+            x = self._model.model.fuse(x, torch.cat(list(states)))
         positions = [feed.start + index for feed in feeds for index in range(len(feed.tokens))]
         with forward_context(ForwardContext(attn_backend=self)):
             final = self._model.model(None, torch.tensor(positions), self, x)
