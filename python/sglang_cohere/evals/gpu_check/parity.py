@@ -1,11 +1,13 @@
 """Small random models of each kind through the stock launcher, against transformers."""
 
 import random
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sglang_cohere.evals.gpu_check import device
+from sglang_cohere.evals.gpu_check.mirror_head import write_mirror_head
 from sglang_cohere.evals.gpu_check.steps import Outcome
 from sglang_cohere.evals.random_adapter import write_and_merge_adapter
 from sglang_cohere.evals.random_model import NORTH_TENTH, SMALL, write_random_model
@@ -63,6 +65,8 @@ _FLAGS = ["--skip-server-warmup", "--chunked-prefill-size", 64, "--max-total-tok
 _FLAGS += ["--max-running-requests", 4, "--decode-log-interval", 1]
 _ENV = {"SGLANG_SWA_EVICTION_INTERVAL": "4"}
 _MIXED = "--enable-mixed-chunk"
+# Tokens a step. Wrong drafts give 1, and the best possible are 3 or more.
+_MIN_ACCEPTED = 2
 
 
 def dense(folder: Path, flags: list[str]) -> Outcome:
@@ -102,6 +106,14 @@ def ngram(folder: Path, flags: list[str]) -> Outcome:
     return _check(write_random_model(folder / "model", DENSE), [*drafts, *flags])
 
 
+def eagle(folder: Path, flags: list[str]) -> Outcome:
+    model = write_random_model(folder / "model", DENSE)
+    head = write_mirror_head(folder / "head", model)
+    drafts = ["--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", str(head)]
+    drafts += ["--speculative-num-steps", "3", "--speculative-num-draft-tokens", "4"]
+    return _check(model, [*drafts, "--speculative-eagle-topk", "1", *flags])
+
+
 def _check(
     model: Path, flags: Sequence[str], reference: Reference | None = None, **fields: Any
 ) -> Outcome:
@@ -124,12 +136,15 @@ def _check(
 
 
 def _drafts_are_accepted(target: Target) -> Check:
-    """The corpus learns these replies, so the probes that repeat them are verified as drafts."""
+    """NGRAM learns these replies, so the probes that repeat them are verified as drafts."""
     take_probes(target, _WINDOW, 1)
-    prompt = target.filler(_WINDOW, random.Random(2))
-    _, again = (target.client.generate(prompt, _WINDOW)["meta_info"] for _ in range(2))
-    length = again["spec_accept_length"]
-    return Check.that("drafts", length > 1, f"{length:.1f} tokens a step")
+    generator = random.Random(2)
+    prompts = [target.filler(4 * _WINDOW, generator, first=False) for _ in range(4)]
+    for _ in range(2):
+        replies = [target.client.generate(prompt, _WINDOW)["meta_info"] for prompt in prompts]
+    length = statistics.mean(reply["spec_accept_length"] for reply in replies)
+    detail = f"{length:.1f} tokens a step, at least {_MIN_ACCEPTED}"
+    return Check.that("drafts", length >= _MIN_ACCEPTED, detail)
 
 
 def _what_served(server: Server) -> list[Check]:

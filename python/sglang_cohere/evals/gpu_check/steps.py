@@ -22,6 +22,7 @@ STEPS = {
     "lora": "parity:lora",
     "fp8": "parity:fp8",
     "ngram": "parity:ngram",
+    "eagle": "parity:eagle",
     "r7b-speed": "speed:command_r7b",
     "32k-requests": "speed:long_contexts",
     "north-speed": "speed:north",
