@@ -49,20 +49,43 @@ def test_token_whose_embedding_is_nan_fails_only_the_requests_that_hold_it(tmp_p
         assert_parity(served, ask(served.server, [sound[:3]], 20))
 
 
-def test_overlapping_scheduler_gets_a_real_token_first_and_the_mark_later(monkeypatch):
-    """No server here overlaps its steps, because that takes a GPU's streams."""
+@pytest.fixture
+def overlapping(monkeypatch):
+    """A step of two requests, the second broken. Overlap itself takes a GPU's streams."""
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
     from sglang_cohere.host.scheduler import non_finite
 
     monkeypatch.setattr(non_finite, "get_schedule", lambda: Fields(disable_overlap_schedule=False))
-    owner = Fields(model_config=Fields(vocab_size=3))
-    output = Fields(next_token_logits=torch.tensor([[0, 1, -torch.inf], [0, torch.nan, 2]]))
-    tokens = non_finite.sample_finite(lambda _, o: o.next_token_logits.argmax(-1), owner, output)
+    monkeypatch.setattr(non_finite, "get_parallel", lambda: Fields(pp_size=1))
+    output = Fields(next_token_logits=torch.tensor([[0, 1, -torch.inf], [0, torch.nan, -2]]))
+    batch = Fields(forward_mode=ForwardMode.EXTEND, is_prefill_only=False)
+    batch.reqs = [Fields(skip_radix_cache_insert=False) for _ in range(2)]
+    batch.model_config = Fields(vocab_size=3)
+    return non_finite, Fields(logits_output=output, copy_done=None), batch
+
+
+@pytest.mark.parametrize("beside_a_grammar", [False, True])
+def test_overlapping_scheduler_gets_a_real_token_first_and_the_mark_later(
+    overlapping, beside_a_grammar
+):
+    guard, result, batch = overlapping
+    result.next_token_ids = tokens = guard.sample_finite(
+        lambda _, output: output.next_token_logits.argmax(-1), batch, result.logits_output
+    )
+    if beside_a_grammar:
+        guard.mark_tokens(None, result, batch)
+        assert result.next_token_ids.tolist() == [1, 3]
+    guard.mark_broken_rows(batch, batch, result)
     assert tokens.tolist() == [1, 0]
-    result = Fields(logits_output=output, next_token_ids=tokens, copy_done=None)
-    requests = [Fields(skip_radix_cache_insert=False) for _ in range(2)]
-    batch = Fields(forward_mode=ForwardMode.EXTEND, is_prefill_only=False, reqs=requests)
-    non_finite.mark_broken_rows(owner, batch, result)
     assert result.next_token_ids.tolist() == [1, 3]
-    assert [request.skip_radix_cache_insert for request in requests] == [False, True]
+    assert [request.skip_radix_cache_insert for request in batch.reqs] == [False, True]
+
+
+def test_scored_batch_is_judged_by_its_own_logits_after_the_next_step_has_run(overlapping):
+    guard, result, batch = overlapping
+    batch.is_prefill_only = True
+    guard.note_unsampled_peaks(result, None, batch)
+    result.logits_output.next_token_logits.copy_(torch.tensor([[torch.nan], [0]]))
+    guard.mark_broken_rows(batch, batch, result)
+    assert [request.skip_radix_cache_insert for request in batch.reqs] == [False, True]

@@ -132,6 +132,11 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "scheduler.embeddings:place_embeddings"),
         Hook("around", "model_executor.model_runner.ModelRunner.sample(self, logits_output)",
              "scheduler.non_finite:sample_finite"),
+        Hook("after", "model_executor.model_runner.ModelRunner.forward(self, forward_batch)",
+             "scheduler.non_finite:note_unsampled_peaks"),
+        Hook("before", "managers.scheduler_components.batch_result_processor"
+             ".SchedulerBatchResultProcessor.resolve_output_ids(self, result, batch)",
+             "scheduler.non_finite:mark_tokens", ">=1"),
         Hook("before", f"{_SCHEDULER}.process_batch_result(self, batch, result)",
              "scheduler.non_finite:mark_broken_rows"),
         Hook("after", f"{_SCHEDULER}.init_request_dispatcher(self)",
