@@ -37,8 +37,10 @@ _ROUNDS = 3
 _STEPS = 64
 _CHUNK = 4096
 _MIN_BANDWIDTH = 0.8
-# Two servers run at once, each with a pool and graphs beside its weights.
-_WEIGHT_SHARE = 0.25
+# A model that is cut short times the scheduler and not the GPU. So one server runs at a time, and
+# its weights take all the memory that its pool and graphs leave.
+_WEIGHT_SHARE = 0.75
+_WEIGHT_SHARE_BESIDE_LONG_REQUESTS = 0.5
 _MADE_UP = ["--load-format", "dummy", "--skip-server-warmup", "--chunked-prefill-size", _CHUNK]
 _TIMED = ["--max-total-tokens", 49152, "--cuda-graph-bs-decode", 1, 16, 64]
 _TIMED += ["--cuda-graph-bs-prefill", 128, 512, 1024, 2048, _CHUNK]
@@ -54,7 +56,7 @@ def north(folder: Path, flags: list[str]) -> Outcome:
 
 def long_contexts(folder: Path, flags: list[str]) -> Outcome:
     """Starts a server as `plan` would have it, and reads its pools."""
-    config = _fitted(COMMAND_R7B, 2 * _WEIGHT_SHARE)
+    config = _fitted(COMMAND_R7B, _WEIGHT_SHARE_BESIDE_LONG_REQUESTS)
     spec = parse_spec(config)
     memory = device.free_bytes() / GIB
     room = (memory - gpu_reserve(spec, memory, _CHUNK, LONG_REQUEST)) * GIB - _bytes_read(spec)
@@ -74,12 +76,12 @@ def _compare(folder: Path, flags: list[str], config: Mapping[str, Any], goal: fl
     bandwidth = device.bandwidth()
     torch.cuda.empty_cache()
     own = [*_MADE_UP, *_TIMED, *flags]
-    # Both start at once.
-    with serve(model, *own, wait=False) as our_server, serve_stock(model, *own) as stock_server:
-        our_server.wait_until_ready()
-        if OUR_BANNER not in our_server.log:
+    with serve(model, *own, start_seconds=None) as server:
+        if OUR_BANNER not in server.log:
             raise RuntimeError("SGLang's own class serves where ours should.")
-        speeds = _take_turns({OURS: our_server, STOCK: stock_server}, spec)
+        speeds = {OURS: _time_loads(server, spec)}
+    with serve_stock(model, *own) as server:
+        speeds[STOCK] = _time_loads(server, spec)
     checks = []
     for cell in speeds[OURS]:
         ours, stock = (statistics.median(speeds[name][cell]) for name in (OURS, STOCK))
@@ -93,11 +95,9 @@ def _compare(folder: Path, flags: list[str], config: Mapping[str, Any], goal: fl
     return Outcome(checks, {**figures, "speeds": speeds})
 
 
-def _take_turns(
-    servers: Mapping[str, Server], spec: ModelSpec
-) -> dict[str, dict[str, list[float]]]:
-    engines = {name: OpenAiEngine(server) for name, server in servers.items()}
-    speeds: dict[str, dict[str, list[float]]] = {name: {} for name in servers}
+def _time_loads(server: Server, spec: ModelSpec) -> dict[str, list[float]]:
+    engine = OpenAiEngine(server)
+    speeds: dict[str, list[float]] = {}
     loads = _LOADS
     rounds = _ROUNDS
     steps = _STEPS
@@ -106,10 +106,10 @@ def _take_turns(
         rounds = 1
         steps = 2
     # The first round compiles kernels, and is not counted.
-    for seed, load, name in itertools.product(range(1 + rounds), loads, engines):
-        timed = load.time(engines[name], spec.vocab_size, steps, seed)
+    for seed, load in itertools.product(range(1 + rounds), loads):
+        timed = load.time(engine, spec.vocab_size, steps, seed)
         for cell, speed in timed.items() if seed else ():
-            speeds[name].setdefault(cell, []).append(speed)
+            speeds.setdefault(cell, []).append(speed)
     return speeds
 
 
