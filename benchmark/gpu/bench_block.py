@@ -1,4 +1,4 @@
-"""Times our block against the plain form on a GPU. See docs/gpu.md."""
+"""Times a block's products against cuBLAS's on a GPU. See docs/gpu.md."""
 
 import sys
 from pathlib import Path

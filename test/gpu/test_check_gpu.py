@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from sglang_cohere import read_results
 from sglang_cohere.cli.main import run
@@ -56,6 +57,14 @@ def test_step_passes_and_claims_no_speed_without_a_gpu(emulated, tmp_path, step)
         assert {"mixed batch", "reused slots"} <= results.keys()
 
 
+def test_eagle_head_drafts_right_from_a_prefill_graph_and_a_token_map(emulated, tmp_path):
+    emulated("prefill graph")
+    torch.save(list(range(511, 2, -1)), tmp_path / "map.pt")
+    flags = ["--speculative-token-map", str(tmp_path / "map.pt")]
+    results = results_of(run_step("eagle", tmp_path, [*FLAGS, *flags]))
+    assert results["drafts"] == results["decode past the window"] == "passed"
+
+
 @pytest.mark.slow
 def test_step_fails_on_a_window_that_is_one_key_short(emulated, tmp_path):
     emulated("short window in decode")
@@ -94,12 +103,12 @@ def test_command_says_so_where_there_is_no_gpu(tmp_path):
         run(["check-gpu", "--output", str(tmp_path / "report.json")])
 
 
-@pytest.mark.parametrize(("gibibytes", "r7b", "north"), [(78, 32, 13), (23, 8, None)])
+@pytest.mark.parametrize(("gibibytes", "r7b", "north"), [(78, 32, 49), (15, 20, None)])
 def test_models_are_as_deep_as_the_card_allows(monkeypatch, gibibytes, r7b, north):
     monkeypatch.setattr(device, "is_rehearsal", lambda: False)
     monkeypatch.setattr(device, "free_bytes", lambda: gibibytes * GIB)
-    assert speed._fitted(COMMAND_R7B, 0.25)["num_hidden_layers"] == r7b
+    assert speed._fitted(COMMAND_R7B, speed._WEIGHT_SHARE)["num_hidden_layers"] == r7b
     if north:
-        assert speed._fitted(speed._NORTH, 0.25)["num_hidden_layers"] == north
+        assert speed._fitted(speed._NORTH, speed._WEIGHT_SHARE)["num_hidden_layers"] == north
     assert speed._target("cell", 1.1, 1.15, "").result == "missed"
     assert speed._bytes_read(parse_spec(COMMAND_R7B)) == pytest.approx(2 * 8.03e9, rel=0.001)

@@ -7,12 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_cohere.evals.gpu_check.layer import Layer, Shape
 from sglang_cohere.evals.random_model import COMMAND_R7B
 from sglang_cohere.gpu import reference, self_check
 from sglang_cohere.gpu.heads import prepare_heads
-from sglang_cohere.gpu.join import join_swiglu
 from sglang_cohere.gpu.norm import add_norm
+from sglang_cohere.gpu.product import MAX_TOKENS, multiply
 from sglang_cohere.gpu.routing import route_by_sigmoid
 from sglang_cohere.spec import NormSpec, parse_spec
 
@@ -54,7 +53,7 @@ def test_norm_matches_and_leaves_its_inputs(dtype, count, width, spec, adds):
     tokens,
     st.sampled_from([(1, 1), (6, 2), (18, 9), (32, 8)]),
     st.sampled_from([24, 64, 128]),
-    st.sampled_from([(True, True), (True, False), (False, True)]),
+    st.sampled_from([(True, True), (True, False), (False, True), (False, False)]),
     norms,
 )
 def test_heads_match_and_leave_their_neighbours(dtype, count, heads, dim, steps, spec):
@@ -64,19 +63,29 @@ def test_heads_match_and_leave_their_neighbours(dtype, count, heads, dim, steps,
     positions = torch.arange(49, 0, -13, device=DEVICE)[:count]
     found = draw(dtype, count, sum(widths))
     expected = draw(dtype, count, sum(widths))
-    prepare_heads(*found.split(widths, 1)[:2], dim, weights, spec, table, positions)
-    reference.prepare_heads(*expected.split(widths, 1)[:2], dim, weights, spec, table, positions)
+    settings = dim, weights, spec, table, positions
+    q = prepare_heads(*found.split(widths, 1)[:2], *settings)
+    assert_close(q, reference.prepare_heads(*expected.split(widths, 1)[:2], *settings))
+    assert q.is_contiguous()
     assert_close(found, expected)
     assert torch.equal(found[:, -7:], expected[:, -7:])
 
 
 @few
-@given(dtypes, tokens, st.sampled_from([24, 1024, 2500]), st.sampled_from([1, 202, 1025, 3072]))
-def test_swiglu_is_joined_to_attention(dtype, count, attended, mlp):
-    halves = draw(dtype, count, attended + 2 * mlp, scale=20).split([attended, 2 * mlp], 1)
-    found = join_swiglu(*halves)
-    assert_close(found, reference.join_swiglu(*halves))
-    assert torch.equal(found[:, :attended], halves[0])
+@given(
+    # The interpreter's matrix product has no bfloat16.
+    st.sampled_from([torch.float16] + [torch.bfloat16] * (not IS_INTERPRETED)),
+    st.sampled_from([1, 2, 7, MAX_TOKENS]),
+    st.sampled_from([1, 6, 64, 202]),
+    st.sampled_from([24, 108, 1024, 2500]),
+)
+def test_product_matches_and_reads_only_its_rows(dtype, count, outputs, inputs):
+    def among_nans(rows, spare):
+        whole = torch.full((rows + 1, inputs + spare), torch.nan, dtype=dtype, device=DEVICE)
+        return whole[:rows, :inputs].copy_(draw(dtype, rows, inputs, scale=1 + spare) - 1)
+
+    factors = among_nans(count, 3), among_nans(outputs, 0)
+    assert_close(multiply(*factors), reference.multiply(*factors))
 
 
 @few
@@ -99,25 +108,9 @@ def test_routing_of_a_padding_row_names_experts_that_exist_and_differ(value):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_start_up_check_passes_at_real_shapes_and_names_a_wrong_kernel(dtype, monkeypatch):
     spec = parse_spec({**COMMAND_R7B, "use_qk_norm": True})
-    arguments = spec, self_check.RankSizes(32, 8, 14336), dtype, DEVICE
+    arguments = spec, self_check.RankSizes(32, 8), dtype, DEVICE
     assert self_check.find_mismatch(*arguments) is None
-    monkeypatch.setattr(self_check, "prepare_heads", lambda *_: None)
+    monkeypatch.setattr(self_check, "prepare_heads", lambda q, *_: q)
     assert "the rotary embedding is off" in self_check.find_mismatch(*arguments)
     monkeypatch.setattr(self_check, "add_norm", None)
     assert "TypeError" in self_check.find_mismatch(*arguments)
-
-
-def test_benchmarks_two_forms_compute_the_same():
-    assert Layer(Shape(96, 4, 2, 160, 32), 3, torch.float32, DEVICE).forms_agree()
-
-
-@pytest.mark.gpu
-def test_block_replays_in_a_cuda_graph_on_new_values():
-    layer = Layer(Shape(512, 4, 2, 1024), 3, torch.bfloat16, "cuda")
-    graph = torch.cuda.CUDAGraph()
-    layer.ours()
-    with torch.cuda.graph(graph):
-        replayed = layer.ours()
-    layer._x.normal_()
-    graph.replay()
-    assert_close(replayed, layer.ours())

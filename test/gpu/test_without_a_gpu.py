@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from sglang_cohere.gpu import heads, join, norm, routing
+from sglang_cohere.gpu import heads, norm, product, routing
 from sglang_cohere.spec import NormSpec
 
 TARGETS = {
@@ -28,7 +28,7 @@ def test_kernels_match_their_references_in_the_interpreter():
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert "10 passed" in result.stdout, result.stdout
+    assert "9 passed" in result.stdout, result.stdout
     assert result.returncode == 0
 
 
@@ -43,12 +43,13 @@ class Compiler:
     def __getitem__(self, _):
         return self.compile
 
-    def compile(self, *arguments, num_warps=4, **constants):
+    def compile(self, *arguments, num_warps=4, num_stages=3, **constants):
         named = dict(zip(self.kernel.arg_names, arguments, strict=False))
         constants |= {name: None for name, value in named.items() if value is None}
         types = {name: mangle_type(value) for name, value in named.items()}
         source = ASTSource(self.kernel, types | dict.fromkeys(constants, "constexpr"), constants)
-        self.binaries.append(triton.compile(source, self.target, {"num_warps": num_warps}).asm)
+        options = {"num_warps": num_warps, "num_stages": num_stages}
+        self.binaries.append(triton.compile(source, self.target, options).asm)
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -59,11 +60,11 @@ def test_each_kernel_compiles_at_command_as_shapes(name, monkeypatch, tmp_path):
     for module, kernel in (
         (norm, "add_norm_kernel"),
         (heads, "heads_kernel"),
-        (join, "join_kernel"),
+        (product, "product_kernel"),
         (routing, "route_kernel"),
     ):
         monkeypatch.setattr(module, kernel, Compiler(getattr(module, kernel), target, binaries))
-    x, k, mlp = (torch.empty(2, width, dtype=torch.bfloat16) for width in (12288, 1024, 73728))
+    x, k = (torch.empty(2, width, dtype=torch.bfloat16) for width in (12288, 1024))
     spec = NormSpec(1e-5, True)
     table = torch.empty(2, 128)
     positions = torch.arange(2)
@@ -71,6 +72,7 @@ def test_each_kernel_compiles_at_command_as_shapes(name, monkeypatch, tmp_path):
         norm.add_norm(x, update, x[0], spec)
     for weights, angles in ((None, table), ((x, k), table), ((x, k), None)):
         heads.prepare_heads(x, k, 128, weights, spec, angles, positions)
-    join.join_swiglu(x, mlp)
+    for tokens in (x[:1], x):
+        product.multiply(tokens, x)
     routing.route_by_sigmoid(k[:, :128], 8)
-    assert [binary[kind][:4] for binary in binaries] == [b"\x7fELF"] * 7
+    assert [binary[kind][:4] for binary in binaries] == [b"\x7fELF"] * 8

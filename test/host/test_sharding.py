@@ -6,15 +6,12 @@ from support.host.sharding import CONFIG, RANKS, SHAPES, load_each_rank
 from support.models import write_config
 
 
-def test_eight_ranks_take_each_weight_once_and_as_sglangs_own_layers_cut_it(tmp_path):
+def test_eight_ranks_take_each_weight_once(tmp_path):
     loaded = in_fresh_process(load_each_rank, str(write_config(tmp_path, CONFIG)))
-    for rank in range(RANKS):
-        (fused, size) = loaded[rank, True]
-        (plain, _) = loaded[rank, False]
-        assert fused == plain
-        assert size == sum(math.prod(shape) for _, shape in fused.values())
+    for held, size in loaded.values():
+        assert size == sum(math.prod(shape) for _, shape in held.values())
     for name, shape in SHAPES.items():
-        blocks = Counter(loaded[rank, True][0][name] for rank in range(RANKS))
+        blocks = Counter(loaded[rank][0][name] for rank in range(RANKS))
         if len(shape) == 1:
             assert blocks == {((0, 0), shape): RANKS}
             continue

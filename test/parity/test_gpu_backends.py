@@ -32,7 +32,7 @@ def emulated(folder, backend, *flags, fault="", config=GPU_SHAPED):
 @pytest.fixture(scope="module", params=["triton", *OTHERS])
 def served(request, tmp_path_factory):
     with emulated(tmp_path_factory.mktemp(request.param), request.param) as served:
-        assert "our Triton kernels; joined matrices" in served.server.log
+        assert "our Triton kernels" in served.server.log
         # SGLang 1.0 keeps aiter off the hybrid pool.
         is_hybrid = request.param != "aiter" or sglang_is_before_1_0()
         assert bool(served.server.memory_usage()["token_capacity_swa"]) == is_hybrid
@@ -72,9 +72,8 @@ def test_last_layer_runs_its_mlp_only_for_the_tokens_that_are_read(served, tmp_p
     assert_parity(served, replies)
     events = json.loads(gzip.decompress(min(tmp_path.glob("*.gz")).read_bytes()))["traceEvents"]
     shapes = [event["args"]["Input Dims"] for event in events if event["name"] == "aten::linear"]
-    # The second product of each layer, which reads attention's result and the MLP's.
-    width = 2 * GPU_SHAPED["head_dim"] + GPU_SHAPED["intermediate_size"]
-    assert [x[0] for x, *_ in shapes if x[1] == width] == [21, 1]
+    down_inputs = [x for x, *_ in shapes if x[1] == GPU_SHAPED["intermediate_size"]]
+    assert [tokens for tokens, _ in down_inputs] == [21, 1]
 
 
 def test_logprobs_of_a_prompts_end_match_beside_a_request_that_wants_none(served):
@@ -167,6 +166,8 @@ def test_qk_norm_and_shared_kv_heads_match_on_two_ranks(tmp_path):
 @slow
 def test_wrong_kernel_is_reported_and_sglangs_operations_serve(tmp_path):
     with emulated(tmp_path, "triton", fault="wrong kernel") as served:
-        assert "failed its check on this device (SwiGLU is off by" in served.server.log
+        assert (
+            "failed its check on this device (the rotary embedding is off by" in served.server.log
+        )
         assert "our Triton kernels" not in served.server.log
         assert_parity(served, ask(served.server, [prompt(12)], 3, prompt_logprobs=True))

@@ -54,6 +54,15 @@ def as_sglang_holds_them(tensors, rank=0, ranks=1):
     return held
 
 
+def with_first_layer_joined(held):
+    """The first release saved a GPU's layers as these two matrices."""
+    for joined, parts in (("in", ("qkv", "gate_up")), ("out", ("o", "down"))):
+        names = f"self_attn.{parts[0]}_proj", f"mlp.{parts[1]}_proj"
+        pieces = [held.pop(f"model.layers.0.{name}.weight") for name in names]
+        held[f"model.layers.0.joined_{joined}.weight"] = torch.cat(pieces, int(joined == "out"))
+    return held
+
+
 def assert_reads_back(served, tensors):
     for name, tensor in tensors.items():
         for count in (3, 1000):
@@ -94,14 +103,16 @@ def test_dummy_start_in_int4_rounds_the_weights_that_arrive(tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_sharded_state_of_sglangs_own_class_loads_on_two_ranks(tmp_path, device):
+def test_sharded_state_of_sglangs_own_class_or_our_first_release_loads_on_two_ranks(
+    tmp_path, device
+):
     config = {**COMMAND_R, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
     source = write_model(tmp_path / "source", {**config, "num_hidden_layers": 2})
     tensors = dict(read_tensors(source))
     path = shutil.copytree(source, tmp_path / "state", ignore=shutil.ignore_patterns("model*"))
     for rank in range(2):
         file = path / f"model-rank-{rank}-part-0.safetensors"
-        save_file(as_sglang_holds_them(tensors, rank, 2), file)
+        save_file(with_first_layer_joined(as_sglang_holds_them(tensors, rank, 2)), file)
     with serving_on(device, path, "--load-format", "sharded_state", "--tp-size", 2) as served:
         served.path = source
         assert_parity(served, ask(served.server, [prompt(12)], 2))

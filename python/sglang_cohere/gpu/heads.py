@@ -1,4 +1,4 @@
-"""The per-head norm and the interleaved rotary embedding, in place."""
+"""The per-head norm and the interleaved rotary embedding."""
 
 import triton
 import triton.language as tl
@@ -13,6 +13,7 @@ _HEADS_AT_ONCE = 8
 @triton.jit
 def _prepare(
     row: tl.tensor,
+    result: tl.tensor,
     weight: tl.tensor,
     angles: tl.tensor,
     eps: tl.tensor,
@@ -39,13 +40,14 @@ def _prepare(
         even, odd = tl.split(tl.reshape(x, (BLOCK_HEADS, BLOCK_DIM // 2, 2)))
         turned = tl.join(even * cos - odd * sin, odd * cos + even * sin)
         x = tl.reshape(turned, (BLOCK_HEADS, BLOCK_DIM))
-    tl.store(row + at, x, inside)
+    tl.store(result + at, x, inside)
 
 
 @triton.jit
 def heads_kernel(
     q: tl.tensor,
     k: tl.tensor,
+    new_q: tl.tensor,
     q_weight: tl.tensor,
     k_weight: tl.tensor,
     table: tl.tensor,
@@ -64,9 +66,14 @@ def heads_kernel(
     angles = None if table is None else table + tl.load(positions + token) * DIM
     q_row = q + token * q_stride
     k_row = k + token * k_stride
-    _prepare(q_row, q_weight, angles, eps, Q_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM, SUBTRACT_MEAN)
+    new_row = new_q + token * Q_HEADS * DIM
+    _prepare(
+        q_row, new_row, q_weight, angles, eps, Q_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM, SUBTRACT_MEAN
+    )
     if tl.program_id(1) * BLOCK_HEADS < K_HEADS:
-        _prepare(k_row, k_weight, angles, eps, K_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM, SUBTRACT_MEAN)
+        _prepare(
+            k_row, k_row, k_weight, angles, eps, K_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM, SUBTRACT_MEAN
+        )
 
 
 def prepare_heads(
@@ -77,17 +84,20 @@ def prepare_heads(
     spec: NormSpec,
     table: Tensor | None,
     positions: Tensor,
-) -> None:
+) -> Tensor:
     """Normalises, then rotates, two [token, heads x head_dim] whose rows may lie apart.
 
+    k changes in place. q is returned in adjoining rows, which attention would otherwise copy it to.
     `weights` has a row for each head, and `table` a row of [cos | sin] for each position.
     """
-    if weights is None and table is None:
-        return
+    if weights is None and table is None and q.is_contiguous():
+        return q
+    new_q = q.new_empty(q.shape)
     heads = q.shape[1] // head_dim
     heads_kernel[len(q), triton.cdiv(heads, _HEADS_AT_ONCE)](
         q,
         k,
+        new_q,
         *(weights or (None, None)),
         table,
         positions,
@@ -101,3 +111,4 @@ def prepare_heads(
         BLOCK_DIM=triton.next_power_of_2(head_dim),
         SUBTRACT_MEAN=spec.subtract_mean,
     )
+    return new_q

@@ -22,7 +22,8 @@ def prepare_heads(
     spec: NormSpec,
     table: Tensor | None,
     positions: Tensor,
-) -> None:
+) -> Tensor:
+    q = q.clone(memory_format=torch.contiguous_format)
     for values, weight in zip((q, k), weights or (None, None), strict=True):
         x = values.float().unflatten(1, (-1, head_dim))
         if weight is not None:
@@ -33,11 +34,11 @@ def prepare_heads(
             odd = x[..., 1::2]
             x = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
         values.copy_(x.flatten(1))
+    return q
 
 
-def join_swiglu(attended: Tensor, gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, dim=1)
-    return torch.cat([attended, (functional.silu(gate) * up).to(gate_up.dtype)], dim=1)
+def multiply(x: Tensor, weight: Tensor) -> Tensor:
+    return (x.float() @ weight.float().T).to(x.dtype)
 
 
 def route_by_sigmoid(logits: Tensor, active: int) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sglang_cohere.gpu import reference
 from sglang_cohere.gpu.heads import prepare_heads
-from sglang_cohere.gpu.join import join_swiglu
 from sglang_cohere.gpu.norm import add_norm
+from sglang_cohere.gpu.product import multiply, product_pays
 from sglang_cohere.gpu.routing import route_by_sigmoid
 from sglang_cohere.spec import ModelSpec
 
@@ -19,7 +19,6 @@ _TOKENS = 3
 class RankSizes(NamedTuple):
     heads: int
     kv_heads: int
-    mlp_width: int
 
 
 def find_mismatch(spec: ModelSpec, sizes: RankSizes, dtype: torch.dtype, device: str) -> str | None:
@@ -57,7 +56,7 @@ def _results(
         yield "the norm", *both
 
     heads = sizes.heads, sizes.kv_heads
-    widths = [heads[0] * dim, heads[1] * dim, heads[1] * dim, 2 * sizes.mlp_width]
+    widths = [heads[0] * dim, heads[1] * dim, heads[1] * dim]
     projected = draw(_TOKENS, sum(widths))
     table = draw(_TOKENS, dim).float()
     weights = (draw(heads[0], dim), draw(heads[1], dim)) if spec.qk_norm else None
@@ -65,12 +64,13 @@ def _results(
 
     def prepared(prepare: Callable[..., Any]) -> Tensor:
         q, k, *_ = (copy := projected.clone()).split(widths, dim=1)
-        prepare(q, k, dim, weights, spec.norm, table, positions)
-        return copy
+        return torch.cat([prepare(q, k, dim, weights, spec.norm, table, positions), copy], dim=1)
 
     yield "the rotary embedding", prepared(prepare_heads), prepared(reference.prepare_heads)
-    halves = draw(_TOKENS, widths[0]), projected[:, -widths[-1] :]
-    yield "SwiGLU", join_swiglu(*halves), reference.join_swiglu(*halves)
+    if product_pays(dtype, device):
+        for tokens in (1, _TOKENS):
+            factors = draw(tokens, hidden), draw(dim, hidden) - 0.5
+            yield "the product", multiply(*factors), reference.multiply(*factors)
 
     if spec.experts:
         routing = draw(_TOKENS, spec.experts.count), spec.experts.active

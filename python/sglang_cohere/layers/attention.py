@@ -47,7 +47,7 @@ class AttentionCore(nn.Module):
             if self.q_norm and self.k_norm:
                 weights = self.q_norm.weight, self.k_norm.weight
             table = self.rotary_emb.cos_sin_cache if self.rotary_emb else None
-            prepare_heads(q, k, self._spec.head_dim, weights, self._spec.norm, table, positions)
+            q = prepare_heads(q, k, self._spec.head_dim, weights, self._spec.norm, table, positions)
         else:
             if self.q_norm and self.k_norm:
                 q = self.q_norm(q)

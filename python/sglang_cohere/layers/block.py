@@ -9,12 +9,12 @@ from sglang_cohere.host.model.runtime import BlockForm, Runtime
 from sglang_cohere.host.model.side_stream import SideStream
 from sglang_cohere.host.model.stages import make_stage_layers
 from sglang_cohere.layers.attention import Attention
+from sglang_cohere.layers.linear import use_triton_products
 from sglang_cohere.layers.mlp import Mlp
 from sglang_cohere.layers.norm import Norm
 from sglang_cohere.layers.packed.block import PackedBlock
 from sglang_cohere.layers.packed.lora_block import PackedLoraBlock
 from sglang_cohere.layers.stream import Stream
-from sglang_cohere.layers.triton.block import TritonBlock
 from sglang_cohere.spec import ModelSpec
 
 
@@ -26,15 +26,19 @@ class Block(nn.Module):
         self.input_layernorm = Norm(spec.norm, spec.hidden_size, triton=runtime.triton)
         self.self_attn = Attention(spec, index, runtime, f"{prefix}.self_attn")
         self.mlp = _mlp_class(spec, index)(spec, index, runtime, f"{prefix}.mlp")
-        # One token's experts are too small to fill a GPU. LoRA's layers share their buffers.
-        self._beside = SideStream("alt_mlp", wanted=bool(spec.experts) and not runtime.lora)
+        if runtime.triton_products:
+            use_triton_products(self)
+        # LoRA's layers share their buffers, and some quantised dense products share a workspace.
+        shares_memory = runtime.lora or (runtime.quant_config and not spec.experts)
+        self._beside = SideStream("alt_mlp", wanted=not shares_memory)
 
     def forward(self, stream: Stream, positions: Tensor, batch: Any) -> Stream:
         residual, normed = self.input_layernorm.of_stream(stream)
+        # Attention's small kernels leave the memory idle, so the MLP reads its weights meanwhile.
         update = self._beside.add(
             lambda: self.mlp(normed),
             lambda: self.self_attn(normed, positions, batch),
-            overlap=batch.forward_mode.is_decode(),
+            overlap=batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify(),
         )
         return Stream(residual, tensor_model_parallel_all_reduce(update))
 
@@ -47,7 +51,6 @@ class Block(nn.Module):
 
 _FORMS = {
     BlockForm.PLAIN: Block,
-    BlockForm.TRITON: TritonBlock,
     BlockForm.PACKED: PackedBlock,
     BlockForm.PACKED_LORA: PackedLoraBlock,
 }
@@ -57,10 +60,7 @@ def make_blocks(spec: ModelSpec, runtime: Runtime, prefix: str) -> nn.ModuleList
     """This stage's blocks. Every form takes the same arguments, and computes what `Block` does."""
 
     def make(index: int, name: str) -> nn.Module:
-        form = runtime.block_form
-        if form is BlockForm.TRITON and spec.experts_in(index):
-            form = BlockForm.PLAIN  # SGLang's fused experts cannot join attention's products.
-        return _FORMS[form](spec, index, runtime, name)
+        return _FORMS[runtime.block_form](spec, index, runtime, name)
 
     return make_stage_layers(len(spec.layers), make, prefix)
 

@@ -131,17 +131,29 @@ def _allow_trees():
     speculation.verifies_trees = lambda _: True
 
 
-def _break_swiglu():
-    from sglang_cohere.gpu import join
+def _break_rotary():
+    from sglang_cohere.gpu import heads
 
-    right = join.join_swiglu
-    join.join_swiglu = lambda *halves: 1.001 * right(*halves)
+    right = heads.prepare_heads
+    heads.prepare_heads = lambda *arguments: 1.001 * right(*arguments)
+
+
+def _call_as_a_prefill_graph():
+    """It replays a text model's inner module on the batch, whatever the outer one passes."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    def forward(stock, model, input_ids, positions, batch, *others):
+        return stock(model, input_ids, positions, batch, *others * batch.forward_mode.is_decode())
+
+    inner = "sglang_cohere.models.cohere2.CohereModel.forward"
+    HookRegistry.register(inner, forward, HookType.AROUND)
 
 
 FAULTS = {
     "": lambda: None,
     "no window in decode": lambda: _tell_triton_decode(400),
+    "prefill graph": _call_as_a_prefill_graph,
     "short window in decode": lambda: _tell_triton_decode(None),
     "trees": _allow_trees,
-    "wrong kernel": _break_swiglu,
+    "wrong kernel": _break_rotary,
 }

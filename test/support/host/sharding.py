@@ -1,6 +1,5 @@
 """Command A on eight ranks, with tensors that have shapes and places but no values."""
 
-import dataclasses
 from types import SimpleNamespace
 
 import torch
@@ -55,11 +54,10 @@ def load_each_rank(path):
     for rank in range(RANKS):
         group = SimpleNamespace(rank_in_group=rank, world_size=RANKS)
         place = {"tp_rank": rank, "attn_tp_rank": rank, "moe_tp_rank": rank, "tp_group": group}
-        for triton in (False, True):
-            with get_parallel().override(**place), torch.device("meta"):
-                runtime = dataclasses.replace(current_runtime(spec, config, None), triton=triton)
-                model = torch.nn.ModuleDict({"model": CohereModel(spec, runtime, "model")})
-            with Copies() as copies:
-                fill_parameters(model, spec, copies.tensors(), whole=True)
-            loaded[rank, triton] = copies.blocks, sum(p.numel() for p in model.parameters())
+        with get_parallel().override(**place), torch.device("meta"):
+            runtime = current_runtime(spec, config, None)
+            model = torch.nn.ModuleDict({"model": CohereModel(spec, runtime, "model")})
+        with Copies() as copies:
+            fill_parameters(model, spec, copies.tensors(), whole=True)
+        loaded[rank] = copies.blocks, sum(p.numel() for p in model.parameters())
     return loaded

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 
 from sglang_cohere.evals.gpu_check import device
-from sglang_cohere.evals.gpu_check.layer import Layer, Shape
 from sglang_cohere.evals.gpu_check.steps import Outcome
 from sglang_cohere.evals.random_model import COMMAND_R7B, NORTH_TENTH
 from sglang_cohere.evals.verify.report import Check
@@ -24,10 +23,8 @@ def check_kernels(_folder: Path, _flags: list[str]) -> Outcome:
     checks = []
     for name, config in _MODELS.items():
         spec = parse_spec(config)
-        sizes = RankSizes(spec.heads, spec.kv_heads, spec.intermediate_size)
+        sizes = RankSizes(spec.heads, spec.kv_heads)
         for dtype in ("bfloat16", "float16"):
             problem = find_mismatch(spec, sizes, getattr(torch, dtype), device.name())
             checks.append(Check.that(f"{name}, {dtype}", not problem, problem or ""))
-    layer = Layer(Shape(512, 4, 2, 1024), 37, torch.bfloat16, device.name())
-    checks.append(Check.that("two products against four", layer.forms_agree()))
     return Outcome(checks)

@@ -7,7 +7,7 @@ import torch
 from sglang.srt.runtime_context import get_device
 
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.host.model.runtime import BlockForm, Runtime
+from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.host.model.windows import CPU_BACKEND
 
 logger = logging.getLogger(__name__)
@@ -51,9 +51,7 @@ def announce(model_class: type, config: Any, runtime: Runtime) -> None:
 
 def _kernels(runtime: Runtime) -> str:
     if runtime.triton:
-        products = (
-            "joined matrices" if runtime.block_form is BlockForm.TRITON else "SGLang's products"
-        )
+        products = "our products in decode" if runtime.triton_products else "SGLang's products"
         return f"our Triton kernels; {products}"
     if CPU_BACKEND not in runtime.backends:
         return f"SGLang's {get_device().device} kernels"

@@ -14,6 +14,7 @@ from sglang.srt.runtime_context import (
 )
 
 from sglang_cohere.cpu.matrices.storage import Storage
+from sglang_cohere.gpu.product import product_pays
 from sglang_cohere.host.cpu.seeds import is_deterministic
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
 from sglang_cohere.host.model.stages import stage_of
@@ -25,8 +26,7 @@ from sglang_cohere.weights.shards import Shard, Stage
 
 
 class BlockForm(enum.Enum):
-    PLAIN = "SGLang's linear layers, which LoRA and its quantisation methods need"
-    TRITON = "two joined products, with our Triton kernels between them"
+    PLAIN = "SGLang's linear layers"
     PACKED = "two joined products, on our CPU kernels"
     PACKED_LORA = "the same, with LoRA's updates around each product"
 
@@ -46,6 +46,8 @@ class Runtime:
     """One of SGLang's quantisation methods, if it and not our kernels does the arithmetic."""
     triton: bool = False
     """Whether our Triton kernels do what lies between the products."""
+    triton_products: bool = False
+    """Whether they also do the unquantised products of a few tokens."""
     lora: bool = False
     plain_modules: frozenset[str] = frozenset()
     """The modules that the checkpoint leaves unquantised, whatever its settings say."""
@@ -57,8 +59,7 @@ class Runtime:
         """The fastest form of the block that this launch allows."""
         if self.packed:
             return BlockForm.PACKED_LORA if self.lora else BlockForm.PACKED
-        joins_products = self.triton and not self.lora and self.quant_config is None
-        return BlockForm.TRITON if joins_products else BlockForm.PLAIN
+        return BlockForm.PLAIN
 
     @property
     def decoder(self) -> Reader | None:
@@ -104,6 +105,8 @@ def current_runtime(spec: ModelSpec, hf_config: Any, quant_config: Any) -> Runti
     )
     is_packed = set(backends) == {CPU_BACKEND}
     lora = bool(get_lora().enable_lora) and not (is_packed and hf_config.is_draft)
+    device = get_device().device
+    triton = not is_packed and uses_triton(spec, shard, dtype, device)
     return Runtime(
         shard=shard,
         stage=stage_of(spec, parallel.pp_rank, parallel.pp_size),
@@ -112,7 +115,8 @@ def current_runtime(spec: ModelSpec, hf_config: Any, quant_config: Any) -> Runti
         packed=storage if is_packed else None,
         reader=reader,
         quant_config=quant_config,
-        triton=not is_packed and uses_triton(spec, shard, dtype, get_device().device),
+        triton=triton,
+        triton_products=triton and product_pays(dtype, device) and not _has_chosen_products(),
         lora=lora,
         plain_modules=frozenset(getattr(hf_config, "plain_modules", ())),
         splits_last_layer=not (is_packed or lora or _watches_whole_layers()),
@@ -122,6 +126,11 @@ def current_runtime(spec: ModelSpec, hf_config: Any, quant_config: Any) -> Runti
 def current_shard(spec: ModelSpec) -> Shard:
     parallel = get_parallel()
     return Shard.of(spec, parallel.tp_rank, parallel.tp_size, parallel.moe_ep_size)
+
+
+def _has_chosen_products() -> bool:
+    """The user names SGLang's, or needs the same bits in any batch."""
+    return is_deterministic() or get_exec().kernel.bf16_gemm_backend != "auto"
 
 
 def _watches_whole_layers() -> bool:

@@ -22,7 +22,7 @@ def uses_triton(spec: ModelSpec, shard: Shard, dtype: torch.dtype, device: str) 
         return False
     from sglang_cohere.gpu.self_check import RankSizes, find_mismatch
 
-    sizes = RankSizes(*map(len, (shard.heads, shard.kv_heads, shard.share(spec.intermediate_size))))
+    sizes = RankSizes(len(shard.heads), len(shard.kv_heads))
     if problem := find_mismatch(spec, sizes, dtype, device):
         logger.warning(
             "sglang-cohere: a Triton kernel failed its check on this device (%s). SGLang's own, "

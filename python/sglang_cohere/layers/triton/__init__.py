@@ -1,1 +1,0 @@
-"""The block that runs on our Triton kernels."""
