@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import re
 
 import pytest
 
@@ -83,6 +84,19 @@ def test_logprobs_of_a_prompts_end_match_beside_a_request_that_wants_none(served
     replies = [{**r["meta_info"], "prompt": ids} for r, ids in zip(replies, prompts, strict=True)]
     assert len(replies[0]["input_top_logprobs"]) == 5
     assert_parity(served, replies)
+
+
+@pytest.mark.parametrize(
+    ("flags", "counts"),
+    [([], {"1", "2"}), pytest.param(["--bf16-gemm-backend", "torch"], set(), marks=slow)],
+)
+def test_our_product_serves_a_few_tokens_unless_another_is_named(
+    tmp_path, monkeypatch, flags, counts
+):
+    monkeypatch.setenv("EMULATED_HOPPER", "1")
+    with emulated(tmp_path, "fa3", *flags) as served:
+        assert_parity(served, ask(served.server, [prompt(20)], 2) + ask(served.server, [[5, 6]], 1))
+        assert set(re.findall(r"our product of (\d+)", served.server.log)) == counts
 
 
 def drafted_replies(served):

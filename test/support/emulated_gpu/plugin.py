@@ -70,6 +70,8 @@ def _replace_libraries(*_, **__):
         is_cuda=lambda: True,
         get_is_capture_mode=lambda: True,
     )
+    if os.environ.get("EMULATED_HOPPER"):
+        _use_our_products()
     if get_parallel().moe_ep_size > 1:
         _skip_other_ranks_experts()
     if get_spec().speculative_algorithm:
@@ -147,6 +149,19 @@ def _call_as_a_prefill_graph():
 
     inner = "sglang_cohere.models.cohere2.CohereModel.forward"
     HookRegistry.register(inner, forward, HookType.AROUND)
+
+
+def _use_our_products():
+    """As in a graph on an H100. The interpreter is too slow to do so in every test."""
+
+    from sglang_cohere.gpu import product
+
+    def multiply(x, weight):
+        print(f"our product of {len(x)} tokens", flush=True)
+        return product.multiply(x, weight)
+
+    _fill("sglang_cohere.host.model.runtime", product_pays=lambda *_: True)
+    _fill("sglang_cohere.layers.linear", get_is_capture_mode=lambda: True, multiply=multiply)
 
 
 FAULTS = {
