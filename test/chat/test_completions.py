@@ -20,7 +20,7 @@ from support.chat import (
     template_text,
     usual_script,
 )
-from support.images import image_errors
+from support.images import ON_NOTHING, ON_WHITE, assert_sees, image_errors
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PLAN = "<|START_THINKING|>I will ask.<|END_THINKING|>"
@@ -342,6 +342,16 @@ def test_images_across_turns_match_transformers_with_one_bos(seeing):
     reply = seeing.server.post("/v1/chat/completions", body | {"logprobs": True, "top_logprobs": 5})
     info = {**reply["choices"][0]["meta_info"], "text": "<|IMG_PATCH|>AB<|IMG_PATCH|>"}
     assert image_errors(seeing, info, images).max() < 1e-3
+
+
+def test_black_text_on_a_transparent_png_is_seen_on_white(seeing):
+    assert_sees(seeing, "Read {}", [ON_WHITE], [data_url(ON_NOTHING)])
+    part = {"type": "image_url", "image_url": {"url": data_url(ON_NOTHING)}}
+    body = {"messages": [{"role": "user", "content": [part]}], "max_tokens": 6, "temperature": 0}
+    body |= {"return_meta_info": True, "logprobs": True, "top_logprobs": 5}
+    (choice,) = seeing.server.post("/v1/chat/completions", body)["choices"]
+    info = {**choice["meta_info"], "text": "<|IMG_PATCH|>"}
+    assert image_errors(seeing, info, [ON_WHITE]).max() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,24 @@
 """Compares a server's logprobs after images with transformers'."""
 
 import torch
+from PIL import Image, ImageDraw
 
 from sglang_cohere.evals.pictures import data_url
 from sglang_cohere.evals.random_vision import IMAGE_TOKEN_ID
 from support.parity import BFLOAT16_MEAN_ERROR, FLOAT32_LARGEST_ERROR
+
+
+def lettering(mode, ink, paper):
+    """Text with hard edges, so that every mode can hold it exactly."""
+    image = Image.new(mode, (48, 32), paper)
+    draw = ImageDraw.Draw(image)
+    draw.fontmode = "1"
+    draw.text((2, 8), "Invoice", fill=ink)
+    return image
+
+
+ON_WHITE = lettering("RGB", "black", "white")
+ON_NOTHING = lettering("RGBA", "black", (0, 0, 0, 0))
 
 
 def ask_about(served, text, sources, new_tokens=12):

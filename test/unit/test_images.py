@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from sglang_cohere.evals.pictures import picture, saved
-from sglang_cohere.images.decoding import decode_image
+from sglang_cohere.images.decoding import as_shown, decode_image
 from sglang_cohere.images.placeholders import expand_placeholders
+from support.images import ON_NOTHING, ON_WHITE, lettering
 
 ORIGINAL = picture(48, 32)
 GREY = ORIGINAL.convert("L")
@@ -36,6 +39,87 @@ def distance(first, second):
 )
 def test_image_as_people_save_it_gives_its_colours(data, expected, loss):
     assert distance(decode_image(data), expected) <= loss
+
+
+def png(depth, kind, ink, paper):
+    """Text on a colour that is declared transparent, at depths that Pillow does not write."""
+
+    def chunk(name, data):
+        return struct.pack(f">I4s{len(data)}sI", len(data), name, data, zlib.crc32(name + data))
+
+    rows = b""
+    for row in np.asarray(ON_WHITE.convert("1")):
+        bits = "".join(f"{v:0{depth}b}" for is_paper in row for v in (paper if is_paper else ink))
+        rows += b"\0" + int(bits, 2).to_bytes(len(bits) // 8, "big")
+    chunks = {
+        b"IHDR": struct.pack(">II5B", *ON_WHITE.size, depth, kind, 0, 0, 0),
+        b"tRNS": struct.pack(f">{len(paper)}H", *paper),
+        b"IDAT": zlib.compress(rows),
+        b"IEND": b"",
+    }
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks, chunks.values()))
+
+
+def indexed():
+    image = lettering("P", 1, 0)
+    image.putpalette([0] * 6)
+    return image
+
+
+TRANSPARENT = {
+    "RGBA": saved(ON_NOTHING),
+    "LA": saved(ON_NOTHING.convert("LA")),
+    "palette": saved(indexed(), transparency=0),
+    "palette with alphas": saved(ON_NOTHING.quantize()),
+    "RGB with a key": png(8, 2, [0, 0, 0], [1, 2, 3]),
+    "16-bit RGB with a key": png(16, 2, [0, 0, 0], [0x1234, 0x0100, 0x8000]),
+    **{f"{depth}-bit grey with a key": png(depth, 0, [0], [1]) for depth in (2, 4, 8, 16)},
+    "GIF": saved(ON_NOTHING, "GIF"),
+    "animation": saved(ON_NOTHING, save_all=True, append_images=[ON_NOTHING.rotate(90)]),
+    "WebP": saved(ON_NOTHING, "WEBP", lossless=True),
+    "TIFF": saved(ON_NOTHING, "TIFF"),
+    "TIFF with a palette": saved(ON_NOTHING.quantize().convert("PA"), "TIFF"),
+}
+
+
+@pytest.mark.parametrize("kind", TRANSPARENT)
+def test_black_text_on_a_transparent_ground_is_seen_on_white(kind):
+    assert distance(decode_image(TRANSPARENT[kind]), ON_WHITE) == 0
+    assert distance(as_shown(Image.open(io.BytesIO(TRANSPARENT[kind]))), ON_WHITE) == 0
+
+
+@pytest.mark.parametrize("kind", ["WEBP", "AVIF"])
+def test_lossy_file_with_transparency_is_seen_on_white(kind):
+    assert distance(decode_image(saved(ON_NOTHING, kind, quality=95)), ON_WHITE) < 2
+
+
+def test_half_transparent_colour_is_blended_with_white():
+    image = Image.new("RGBA", (1, 1), (255, 0, 100, 51))
+    assert decode_image(saved(image)).getpixel((0, 0)) == (255, 204, 224)
+
+
+@pytest.mark.parametrize(
+    ("kind", "factor"), [(">u2", 257), ("i4", 1), ("i4", 257), ("f4", 1), ("f4", 1 / 255)]
+)
+def test_deep_grey_tiff_is_scaled_and_not_clipped(kind, factor):
+    image = Image.fromarray((np.asarray(GREY, float) * factor).astype(kind))
+    assert distance(decode_image(saved(image, "TIFF")), GREY) == 0
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF"])
+def test_turned_file_with_transparency_is_upright_and_on_white(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = saved(ON_NOTHING.rotate(90, expand=True), kind, exif=exif, lossless=True)
+    assert distance(decode_image(data), ON_WHITE) == 0
+
+
+def test_photo_with_faulty_exif_data_is_still_read():
+    # An orientation, and a resolution that is stored as text.
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 3, 0x011A, 2, 3, b"72", 0)
+    mistyped = saved(ORIGINAL.rotate(180), exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert distance(decode_image(mistyped), ORIGINAL) == 0
+    assert distance(decode_image(saved(ORIGINAL, exif=b"Exif\0\0not TIFF")), ORIGINAL) == 0
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
