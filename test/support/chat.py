@@ -75,9 +75,17 @@ def coheres_tokenizer_json(data):
     return gzip.decompress((data / "tokenizer" / "tokenizer.json.gz").read_bytes())
 
 
-def write_tokenizer(folder, data, templates):
+def write_tokenizer(folder, data, templates, added=None):
+    """`added` has a fine-tune's tokens, each with whether it is special."""
     folder.mkdir(exist_ok=True)
     (folder / "tokenizer.json").write_bytes(coheres_tokenizer_json(data))
+    if added:
+        stored = json.loads(coheres_tokenizer_json(data))
+        last = stored["added_tokens"][-1]
+        for number, (text, is_special) in enumerate(added.items(), last["id"] + 1):
+            own = {"id": number, "content": text, "special": is_special}
+            stored["added_tokens"].append(last | own)
+        (folder / "tokenizer.json").write_text(json.dumps(stored))
     config = {
         "tokenizer_class": "CohereTokenizerFast",
         "add_bos_token": True,
@@ -140,12 +148,12 @@ class Chatting:
 
 
 @contextlib.contextmanager
-def chatting_with(folder, data, templates, *flags, env=None):
+def chatting_with(folder, data, templates, *flags, env=None, added=None):
     from transformers import AutoTokenizer
 
     config = {**SMALL, "vocab_size": 256000, "hidden_size": 32, "max_position_embeddings": 8192}
     config |= {"bos_token_id": 5, "eos_token_id": END_OF_TURN_ID}
-    write_tokenizer(write_model(folder, config), data, templates)
+    write_tokenizer(write_model(folder, config), data, templates, added)
     flags = ["--enable-custom-logit-processor", "--api-key", KEY, "--enable-metrics", *flags]
     with serve(folder, *flags, api_key=KEY, env=env) as server:
         yield Chatting(server, AutoTokenizer.from_pretrained(folder))
@@ -153,9 +161,12 @@ def chatting_with(folder, data, templates, *flags, env=None):
 
 @pytest.fixture(scope="session")
 def chatting(tmp_path_factory, reference_data):
-    """Command 3's format, with no parser or template flag."""
+    """Command 3's format, with no parser or template flag, and a fine-tune's added tokens."""
+    added = {"<label>": False, "</label>": False, "<Zürichsee>": False, "<secret>": True}
     folder = tmp_path_factory.mktemp("chatting")
-    with chatting_with(folder, reference_data, named_command_3(reference_data)) as served:
+    with chatting_with(
+        folder, reference_data, named_command_3(reference_data), added=added
+    ) as served:
         yield served
 
 

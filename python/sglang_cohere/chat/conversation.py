@@ -68,6 +68,8 @@ class Conversation:
     has_own_grammar: bool = False
     continues: bool = False
     separates_thinking: bool = True
+    shows_controls: bool = False
+    """Whether the reply keeps the control tokens that do not mark its parts."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """The request's own variables for the template, which override ours."""
 

@@ -3,12 +3,21 @@
 import functools
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sglang_cohere.chat.conversation import Conversation, Message
 from sglang_cohere.chat.limits import check_text_length
-from sglang_cohere.chat.markers import CHATBOT, CLOSERS, OPENERS, START_THINKING, Generation
+from sglang_cohere.chat.markers import (
+    CHATBOT,
+    CLOSERS,
+    END_OF_TURN,
+    OPENERS,
+    START_THINKING,
+    Generation,
+)
+from sglang_cohere.chat.prompt.controls import control_tokens
 from sglang_cohere.chat.prompt.fitting import fitted, without_tools
 from sglang_cohere.chat.prompt.grammar import grammar_for
 from sglang_cohere.chat.prompt.template_inputs import (
@@ -72,7 +81,9 @@ class TurnMaker:
         self._templates = Templates(stored_templates, tokenizer.special_tokens_map)
         self._traits = functools.cache(Traits)
         self.generation = self._templates.generation
-        self.tokenizer = PromptTokenizer(tokenizer)
+        controls = control_tokens(tokenizer, self._templates.text, image_tokens or ())
+        self.tokenizer = PromptTokenizer(tokenizer, controls)
+        self._hidden = frozenset({*controls, END_OF_TURN})
         self._image_tokens = image_tokens
         self._check_length = functools.partial(
             check_text_length,
@@ -99,7 +110,7 @@ class TurnMaker:
         is_json = conversation.json_schema is not None or conversation.has_own_grammar
         reply_format = ReplyFormat(
             opened_by,
-            frozenset(self.tokenizer.controls),
+            frozenset(OPENERS + CLOSERS) if conversation.shows_controls else self._hidden,
             has_labels=is_old and bool(shown.tools or shown.documents),
             has_tools=offers_tools,
             has_sources=bool(sources),
@@ -126,7 +137,7 @@ class TurnMaker:
         self._check_length([text])
         conversation = Conversation([Message("user", text)], json_schema=json_schema)
         reply_format = ReplyFormat(
-            controls=frozenset(self.tokenizer.controls),
+            controls=self._hidden,
             has_tools=False,
             has_sources=False,
             is_json=json_schema is not None,
@@ -162,7 +173,7 @@ class TurnMaker:
         conversation = fitted(conversation, traits)
         self._check_length(conversation.texts())
 
-        escaper = new_escaper()
+        escaper = new_escaper(self.tokenizer.openers)
         messages = escaper.escape(messages_for(conversation, traits))
         variables = escaper.escape(variables_for(conversation, traits))
         rendered = with_system_turns(template.render(messages, conversation.continues, variables))
@@ -183,5 +194,5 @@ class TurnMaker:
             )
 
 
-def new_escaper() -> ControlTokenEscaper:
-    return ControlTokenEscaper(os.environ.get(TRUST_SETTING) != "1")
+def new_escaper(openers: Iterable[str] = "<") -> ControlTokenEscaper:
+    return ControlTokenEscaper(() if os.environ.get(TRUST_SETTING) == "1" else openers)

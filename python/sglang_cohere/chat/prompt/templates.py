@@ -53,7 +53,8 @@ class Template:
 class Templates:
     def __init__(self, stored: str | Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
         texts = {"default": stored} if isinstance(stored, str) else stored
-        self.generation = Generation.of("".join(texts.values()))
+        self.text = "".join(texts.values())
+        self.generation = Generation.of(self.text)
         self._named = {name: Template(text, special_tokens) for name, text in texts.items()}
 
     def choose(self, tools: bool, documents: bool) -> Template:

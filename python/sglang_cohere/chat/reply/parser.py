@@ -1,5 +1,6 @@
 """Turns a reply into events, in the same way however it is cut into pieces."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -18,16 +19,16 @@ from sglang_cohere.chat.reply.labels import Labels
 
 # Room for a citation with hundreds of sources.
 _LONGEST_TAG = 2000
-_TAG = re.compile(rf"(<[^<>\n]{{1,{_LONGEST_TAG}}}>)")
-_UNFINISHED_TAG = re.compile(rf"<[^<>\n]{{0,{_LONGEST_TAG}}}\Z")
+_TAG = rf"<[^<>\n]{{1,{_LONGEST_TAG}}}>"
+_UNFINISHED_TAG = rf"<[^<>\n]{{0,{_LONGEST_TAG}}}"
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
     opened_by: str | None = None
     """The marker that the prompt left open."""
-    controls: frozenset[str] = frozenset()
-    """The tokenizer's other control tokens, which are not text."""
+    controls: frozenset[str] = frozenset({END_OF_TURN})
+    """The control tokens that are left out of the text, as the markers always are."""
     has_labels: bool = False
     has_tools: bool = True
     has_sources: bool = True
@@ -38,11 +39,24 @@ class ReplyFormat:
     """Whether unmarked text at the start may turn out to be thinking, as Command 4's may."""
 
 
+@functools.cache
+def _tag_patterns(controls: frozenset[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """A whole tag, and the start of one at a text's end. A control token may have any shape."""
+    others = sorted((c for c in controls if not re.fullmatch(_TAG, c)), key=len, reverse=True)
+    starts = {control[:end] for control in others for end in range(1, len(control))}
+    # A control token may follow a `<` that is text.
+    tag = rf"(?!<[^<>\n]*?(?:{'|'.join(map(re.escape, others))})){_TAG}" if others else _TAG
+    whole = "|".join([*map(re.escape, others), tag])
+    unfinished = "|".join([*map(re.escape, starts), _UNFINISHED_TAG])
+    return re.compile(f"({whole})"), re.compile(rf"(?:{unfinished})\Z")
+
+
 class ReplyParser:
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._format = reply_format
         self._held = ""
-        self._markers = reply_format.controls | {*OPENERS, *CLOSERS, END_OF_TURN}
+        self._markers = reply_format.controls | {*OPENERS, *CLOSERS}
+        self._tag, self._unfinished_tag = _tag_patterns(reply_format.controls)
         self._labels = Labels() if reply_format.has_labels else None
         self._spans: dict[Channel, Spans] = {
             "thinking": Spans("thinking"),
@@ -62,8 +76,7 @@ class ReplyParser:
 
     def feed(self, text: str) -> list[Event]:
         text = self._held + (self._labels.feed(text) if self._labels else text)
-        unfinished = _UNFINISHED_TAG.search(text)
-        cut = unfinished.start() if unfinished and self._may_be_tag(unfinished[0]) else len(text)
+        cut = self._unfinished_from(text) if self._unfinished_tag.search(text) else len(text)
         self._held = text[cut:]
         return self._read(text[:cut])
 
@@ -71,13 +84,22 @@ class ReplyParser:
         events = self._read(self._held + (self._labels.finish() if self._labels else ""))
         return events + self._place_start(None) + self._end_action() + self._flush_gap()
 
+    def _unfinished_from(self, text: str) -> int:
+        """Where the end of the text may still become a tag."""
+        start = max((tag.end() for tag in self._tag.finditer(text)), default=0)
+        while unfinished := self._unfinished_tag.search(text, start):
+            if self._may_be_tag(unfinished[0]):
+                return unfinished.start()
+            start = unfinished.start() + 1
+        return len(text)
+
     def _may_be_tag(self, start: str) -> bool:
         is_cited = self._format.has_sources and may_become_citation_tag(start)
         return is_cited or any(marker.startswith(start) for marker in self._markers)
 
     def _read(self, text: str) -> list[Event]:
         events: list[Event] = []
-        for index, piece in enumerate(_TAG.split(text)):
+        for index, piece in enumerate(self._tag.split(text)):
             is_tag = index % 2 and not self._strings.inside
             if self._unplaced is not None:
                 if not (is_tag and piece in (*OPENERS, *CLOSERS)):

@@ -1,17 +1,22 @@
 """The server's tokenizer, with a Cohere checkpoint's own rules for splitting text."""
 
+import re
 from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.weights.config_file import checkpoint_file
+
+# Unicode keeps this code point for a program's own use.
+_MARK = "\ufdd0"
 
 
 def restore_text_splitting(_: None, tokenizer: Any, path: str, revision: str | None = None) -> None:
     """Takes the normaliser and the pre-tokenizer from tokenizer.json.
 
     Why: transformers' CohereTokenizer replaces both with Command R's, which splits numbers into
-    single digits. Tiny Aya was trained on groups of three, and gets other ids.
-    Remove when: CohereTokenizer keeps the file's pre-tokenizer.
+    single digits. Tiny Aya was trained on groups of three, and gets other ids. Its decoder also
+    garbles the accents of a fine-tune's added tokens.
+    Remove when: CohereTokenizer keeps the file's pre-tokenizer, and those accents.
     """
     is_coheres = type(tokenizer).__name__.startswith("CohereTokenizer")
     if not is_coheres or not (file := checkpoint_file(str(path), "tokenizer.json", revision)):
@@ -21,6 +26,25 @@ def restore_text_splitting(_: None, tokenizer: Any, path: str, revision: str | N
     saved = Tokenizer.from_file(str(file))
     tokenizer.backend_tokenizer.normalizer = saved.normalizer
     tokenizer.backend_tokenizer.pre_tokenizer = saved.pre_tokenizer
+    _keep_accents_of_added_tokens(tokenizer.backend_tokenizer)
+
+
+def _keep_accents_of_added_tokens(backend: Any) -> None:
+    """The decoder takes the ü of an added token for one byte, unless another character is no byte.
+
+    So such a token gets a mark while it is decoded.
+    """
+    from tokenizers import Regex, decoders
+
+    added = (token.content for token in backend.get_added_tokens_decoder().values())
+    garbled = [
+        re.escape(text)
+        for text in added
+        if backend.model.token_to_id(text) is None and backend.decoder.decode([text]) != text
+    ]
+    if garbled:
+        mark = decoders.Replace(Regex(rf"\A(?=(?:{'|'.join(garbled)})\z)"), _MARK)
+        backend.decoder = decoders.Sequence([mark, backend.decoder, decoders.Replace(_MARK, "")])
 
 
 def release_parsed_vocabulary(*_: Any, **__: Any) -> None:
