@@ -1,20 +1,25 @@
 """PEFT's adapters through the stock launcher, against transformers on PEFT's merged weights."""
 
+import base64
 import json
+import pickle
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 
 from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.reference import Reference
+from sglang_cohere.evals.server import StartError
 from support.checkpoints.exported import make_adapters, run_exporters
 from support.emulated_gpu import emulating
-from support.models import BLOCKY, COMMAND_R, GPU_SHAPED, MOE, soften, write_model
+from support.models import BLOCKY, COMMAND_R, GPU_SHAPED, MOE, soften, write_config, write_model
 from support.parity import INT4_MEAN_ERROR, ask, assert_parity, errors, prompt
 from support.servers import lora_flags, serving
 
 NAMES = ["everything", None, "halves", "head", "everything"]
+PATTERN = r".*(_proj|embed_tokens|lm_head)"
 
 
 def reference_for(served, name):
@@ -61,6 +66,52 @@ def test_adapter_that_does_not_fit_gets_a_400_and_the_server_carries_on(
     with pytest.raises(RequestError, match=f"400.*{message}"):
         staged.server.post("/load_lora_adapter", {"lora_name": "x", "lora_path": str(file.parent)})
     assert_each_equals_its_merged_weights(staged, ["halves"])
+
+
+def with_targets(source, folder, targets):
+    file = shutil.copytree(source, folder) / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"target_modules": targets}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("halves", r".*\.(v|up)_proj"), ("halves", "all-linear"), ("everything", PATTERN)],
+)
+def test_adapter_whose_targets_are_a_pattern_loads(staged, tmp_path, name, targets):
+    folder = with_targets(staged.path / name, tmp_path / "own", targets)
+    staged.server.post("/load_lora_adapter", {"lora_name": "own", "lora_path": str(folder)})
+    replies = ask_with(staged, ["own"])
+    staged.server.post("/unload_lora_adapter", {"lora_name": "own"})
+    assert_parity(staged, replies, reference_for(staged, name))
+
+
+def test_gguf_adapter_gets_a_400_that_says_what_loads(staged, tmp_path):
+    (file := tmp_path / "tuned.gguf").write_bytes(b"GGUF")
+    with pytest.raises(RequestError, match=r"400.*Only PEFT adapters load"):
+        staged.server.post("/load_lora_adapter", {"lora_name": "x", "lora_path": str(file)})
+
+
+@pytest.mark.slow
+def test_gguf_adapter_stops_the_start_before_the_weights_load(tmp_path):
+    (file := tmp_path / "tuned.gguf").write_bytes(b"GGUF")
+    path = write_config(tmp_path / "model", SMALL)
+    refusal = pytest.raises(StartError, match="Only PEFT adapters load")
+    with refusal, serving(path, "float32", "--lora-paths", f"own={file}"):
+        pass
+
+
+@pytest.mark.slow
+def test_adapter_whose_targets_are_a_pattern_loads_at_the_start_and_from_tensors(tmp_path):
+    path = make_adapters(write_model(tmp_path / "model", SMALL))
+    folder = with_targets(path / "everything", tmp_path / "own", PATTERN)
+    config = json.loads((path / "halves" / "adapter_config.json").read_text())
+    tensors = load_file(path / "halves" / "adapter_model.safetensors")
+    body = {"lora_name": "halves", "config_dict": config | {"target_modules": r".*\.(v|up)_proj"}}
+    body["serialized_named_tensors"] = [base64.b64encode(pickle.dumps(tensors)).decode()]
+    with serving(path, "float32", "--lora-paths", f"everything={folder}") as served:
+        served.server.post("/load_lora_adapter_from_tensors", body)
+        assert_each_equals_its_merged_weights(served, ["everything", "halves"])
 
 
 @pytest.mark.slow

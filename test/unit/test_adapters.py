@@ -2,10 +2,17 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.spec import parse_spec
-from sglang_cohere.weights.adapters import AdapterError, complete, read_adapter_config, scaling_of
+from sglang_cohere.weights.adapters import (
+    AdapterError,
+    adapter_folder,
+    complete,
+    read_adapter_config,
+    scaling_of,
+)
 
 CONFIG = {"r": 4, "lora_alpha": 8, "target_modules": ["v_proj"], "author": "Zoë"}
 LAYER = "base_model.model.model.layers.1"
@@ -57,3 +64,37 @@ def test_quoted_value_is_refused_by_name(tmp_path, key):
     (tmp_path / "adapter_config.json").write_text(json.dumps({**CONFIG, key: "4"}))
     with pytest.raises(AdapterError, match=f"sets {key} to '4'"):
         read_adapter_config(tmp_path)
+
+
+@pytest.mark.parametrize("targets", [r".*\.1\.self_attn\.(v|x)_proj", "all-linear"])
+@pytest.mark.parametrize(("save", "suffix"), [(save_file, "safetensors"), (torch.save, "bin")])
+def test_pattern_of_targets_becomes_the_modules_that_it_matched(tmp_path, targets, save, suffix):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({**CONFIG, "target_modules": targets}))
+    with pytest.raises(AdapterError, match=r"lacks adapter_model\.safetensors"):
+        read_adapter_config(tmp_path)
+    names = [A, B, "base_model.model.lm_head.base_layer.weight"]
+    save({name: torch.ones(1) for name in names}, tmp_path / f"adapter_model.{suffix}")
+    assert read_adapter_config(tmp_path) == CONFIG
+
+
+def test_pattern_that_also_matched_the_projector_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({**CONFIG, "target_modules": ".*"}))
+    names = [A, "base_model.model.model.multi_modal_projector.linear_1.lora_A.weight"]
+    save_file({name: torch.ones(1) for name in names}, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(AdapterError, match=r"linear_1.* no place"):
+        read_adapter_config(tmp_path)
+
+
+@pytest.mark.parametrize("path", [".", "tuned.gguf", "tuned", "owner/name/tuned.GGUF"])
+def test_gguf_adapter_is_refused_however_it_is_named(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    for name in ("tuned.gguf", "tuned"):
+        (tmp_path / name).write_bytes(b"GGUF")
+    with pytest.raises(AdapterError, match="Only PEFT adapters load"):
+        adapter_folder(path)
+
+
+def test_repository_of_gguf_adapters_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(tmp_path))
+    with pytest.raises(AdapterError, match="Only PEFT adapters load"):
+        adapter_folder("owner/tuned-GGUF")

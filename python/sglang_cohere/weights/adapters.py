@@ -1,11 +1,12 @@
-"""Checks a PEFT adapter against the model, and completes it for merged layers."""
+"""Reads a PEFT adapter, checks it against the model, and completes it for merged layers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from sglang_cohere.spec import ModelSpec
@@ -15,6 +16,8 @@ from sglang_cohere.weights.text_files import read_object
 
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])(?:\.weight)?$")
 _MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_MODULES = {*_MERGED[0], *_MERGED[1], "o_proj", "down_proj", "embed_tokens", "lm_head"}
+_CONFIG = "adapter_config.json"
 # Each of these keys changes what an adapter computes, and SGLang would ignore it.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -32,8 +35,31 @@ class AdapterError(ValueError):
     """The adapter is not for this model, or would be applied wrongly."""
 
 
+def check_adapter_path(path: str) -> None:
+    """Refuses what can be neither the folder of a PEFT adapter nor the id of one on the Hub."""
+    local = Path(path)
+    if (local.exists() or local.suffix.lower() == ".gguf") and not (local / _CONFIG).is_file():
+        raise _not_peft(path)
+
+
+def adapter_folder(path: str) -> Path:
+    """`path` is a folder, or an id on the Hub."""
+    check_adapter_path(path)
+    if Path(path).is_dir():
+        return Path(path)
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(path, allow_patterns=[_CONFIG, "adapter_model.*"]))
+    except (OSError, ValueError) as error:
+        raise AdapterError(f"{path} is no folder, and could not be downloaded: {error}") from error
+    if not (folder / _CONFIG).is_file():
+        raise _not_peft(path)
+    return folder
+
+
 def read_adapter_config(folder: Path) -> dict[str, Any]:
-    config = read_object(file := folder / "adapter_config.json")
+    config = read_object(file := folder / _CONFIG)
     rank = config.get("r")
     alpha = config.get("lora_alpha")
     for key, is_right, wanted in (
@@ -44,7 +70,20 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     ):
         if not is_right:
             raise AdapterError(f"{file} sets {key} to {config.get(key)!r}; expected {wanted}.")
-    return config
+    return with_listed_targets(config, _tensor_names(folder))
+
+
+def with_listed_targets(config: dict[str, Any], tensor_names: Iterable[str]) -> dict[str, Any]:
+    """Where `target_modules` is a pattern or "all-linear", the tensors show what it matched."""
+    if not isinstance(config.get("target_modules"), str):
+        return config
+    modules = set()
+    for name in tensor_names:
+        if factor := _FACTOR.search(name):
+            if (module := name[: factor.start()].rpartition(".")[2]) not in _MODULES:
+                raise _no_place(name)
+            modules.add(module)
+    return {**config, "target_modules": sorted(modules)}
 
 
 def scaling_of(config: Mapping[str, Any]) -> float:
@@ -68,10 +107,7 @@ def complete(tensors: dict[str, Tensor], spec: ModelSpec, rank: int) -> None:
         module = usual_name(name[: factor.start()]) if factor else ""
         found = (shape for own, shape in shapes.items() if f".{module}.weight".endswith(f".{own}"))
         if not factor or len(shape := next(found, ())) != 2:
-            raise AdapterError(
-                f"The adapter holds {name}, for which this model has no place. A vision tower and "
-                "an MoE model's MLPs take no adapter: merge it into the weights instead."
-            )
+            raise _no_place(name)
         return (rank, shape[1]) if factor[1] == "A" else (shape[0], rank)
 
     # Beside an adapter of the embedding or the head, PEFT saves the unchanged table.
@@ -90,6 +126,30 @@ def complete(tensors: dict[str, Tensor], spec: ModelSpec, rank: int) -> None:
             for own in (part for part in parts if f".{part}." in name):
                 for other in (name.replace(own, part) for part in parts):
                     tensors.setdefault(other, torch.zeros(shape_of(other), dtype=tensor.dtype))
+
+
+def _tensor_names(folder: Path) -> Iterator[str]:
+    if files := sorted(folder.glob("*.safetensors")):
+        for file in files:
+            yield from safe_open(file, "pt").keys()
+    elif (file := folder / "adapter_model.bin").is_file():
+        yield from torch.load(file, "meta", weights_only=True)
+    else:
+        raise AdapterError(f"{folder} lacks adapter_model.safetensors, the adapter's weights.")
+
+
+def _not_peft(path: str) -> AdapterError:
+    return AdapterError(
+        f"{path} is not a folder with an {_CONFIG}. Only PEFT adapters load, and not GGUF ones: "
+        "give the folder that PEFT saved, or merge the adapter into the weights."
+    )
+
+
+def _no_place(name: str) -> AdapterError:
+    return AdapterError(
+        f"The adapter holds {name}, for which this model has no place. A vision tower and "
+        "an MoE model's MLPs take no adapter: merge it into the weights instead."
+    )
 
 
 def _takes_adapters(name: str, spec: ModelSpec) -> bool:

@@ -1,7 +1,6 @@
 """The hooks that make SGLang's LoRA right for a Cohere model. They attach only with LoRA on."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
@@ -10,17 +9,23 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.weights.adapters import AdapterError, complete, read_adapter_config, scaling_of
+from sglang_cohere.weights.adapters import (
+    AdapterError,
+    adapter_folder,
+    complete,
+    read_adapter_config,
+    scaling_of,
+)
 
 
-def read_config(stock: Callable[..., Any], config: Any, *args: Any) -> Any:
-    """Reads a local adapter_config.json as editors save it, and checks its values.
+def read_config(_stock: Callable[..., Any], config: Any, *_: Any) -> Any:
+    """Reads adapter_config.json as editors and PEFT save it, and checks its values.
 
-    Why: SGLang stops at a byte order mark, and takes any value for the rank and alpha.
-    Remove when: `get_lora_config` reads bytes and checks types.
+    Why: SGLang stops at a byte order mark or a pattern in `target_modules`, takes any value for the
+    rank and alpha, and takes a GGUF file for an id on the Hub.
+    Remove when: `get_lora_config` does none of these.
     """
-    folder = Path(config.path)
-    return read_adapter_config(folder) if folder.is_dir() else stock(config, *args)
+    return read_adapter_config(adapter_folder(config.path))
 
 
 def keep_adaptable(names: set[str], model: Any) -> set[str]:
