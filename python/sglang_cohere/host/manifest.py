@@ -69,6 +69,12 @@ _TOKENIZER = "hf_transformers.tokenizer._fix_v5_tokenizer_components"
 _ROOM_FOR_DRAFTS = Hook(
     "after", "mem_cache.allocation_sizing.get_req_to_token_extra_context_len()",
     "scheduler.speculation:leave_room_for_drafts", "<1")
+_SAFE_DEFAULTS = (
+    Hook("before", f"{_MANAGER}.init_tokenizer_and_processor(self)",
+         "http.access:restrict_clients", ">=1"),
+    Hook("around", "distributed.bootstrap._init_parallel_groups(*, dist_init_method, server_args)",
+         "launch.listening:meet_on_loopback", ">=1"),
+)
 
 MANIFEST: dict[Need, tuple[Hook, ...]] = {
     Need.EVERY_PROCESS: (
@@ -111,12 +117,15 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("after", f"utils.{_TOKENIZER_FIXES}",
              "http.tokenizer:release_parsed_vocabulary", "<1"),
         Hook("after", _TOKENIZER_FIXES, "http.tokenizer:release_parsed_vocabulary", ">=1"),
+        *_SAFE_DEFAULTS,
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
              "http.request_checks:limit_inputs"),
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
              "chat.install:install_chat"),
         Hook("before", f"{_MANAGER}.generate_request(self, obj)",
              "http.request_checks:check_batch"),
+        Hook("around", f"{_MANAGER}.generate_request(self, obj)",
+             "http.grammar_checks:limit_grammars", ">=1"),
         Hook("around", f"{_MANAGER}.generate_request(self)", "http.results:check_results"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
              "http.request_checks:check_request"),
@@ -141,6 +150,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "scheduler.non_finite:mark_broken_rows"),
         Hook("after", f"{_SCHEDULER}.init_request_dispatcher(self)",
              "scheduler.control:survive_control_errors"),
+        Hook("around", "constrained.xgrammar_backend.XGrammarGrammarBackend.reset(self)",
+             "scheduler.grammars:flush_without_waiting", ">=1"),
         Hook("around", "model_executor.model_runner_components.weight_updater.WeightUpdater"
              ".update_weights_from_disk(self, model_path, load_format, weight_name_filter)",
              "model.rank_weights:check_before_update"),
@@ -265,6 +276,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              ".maybe_enable_batch_invariant_mode(self)", "cpu.seeds:keep_pytorchs_operations"),
         Hook("before", f"{_MANAGER}._send_one_request(self, tokenized_obj)",
              "cpu.seeds:vary_seed", "<1"),
+        *_SAFE_DEFAULTS,
     ),
     Need.CPU_SCHEDULER: (
         Hook("before", f"{_SCHEDULER}._handle_generate_request(self, recv_req)",

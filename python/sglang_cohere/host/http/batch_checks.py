@@ -30,7 +30,7 @@ _SESSION_TYPES["drop_previous_output"] = bool
 
 
 def check_shape(request: Any) -> None:
-    prompts, is_batch = _count_prompts(request)
+    prompts, is_batch = count_prompts(request)
     lists = {name: getattr(request, name, None) for name in _FOR_EACH_PROMPT}
     if (wanted := getattr(request, "token_ids_logprob", None)) and isinstance(wanted[0], list):
         lists["token_ids_logprob"] = wanted
@@ -39,11 +39,12 @@ def check_shape(request: Any) -> None:
             raise ValueError(f"{name} must be one value, or one for each prompt of a batch.")
     for settings in listed(request.sampling_params or {}):
         check_nesting(settings.get("custom_params"))
-        if not isinstance(n := settings.get("n", 1), int) or not 1 <= n * prompts <= MAX_REPLIES:
-            raise ValueError(
-                f"The request asks for {n} replies to each of {prompts} prompts; it may ask for "
-                f"1 to {MAX_REPLIES} in all."
-            )
+        for n in (settings.get("n", 1), settings.get("beam_width") or 1):
+            if not isinstance(n, int) or not 1 <= n * prompts <= MAX_REPLIES:
+                raise ValueError(
+                    f"The request asks for {n} replies to each of {prompts} prompts; it may ask "
+                    f"for 1 to {MAX_REPLIES} in all."
+                )
     if session := getattr(request, "session_params", None):
         _check_session(session, request)
 
@@ -52,7 +53,7 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _count_prompts(request: Any) -> tuple[int, bool]:
+def count_prompts(request: Any) -> tuple[int, bool]:
     """Returns the number of prompts, and whether they came as a batch."""
     ids = request.input_ids
     embeds = getattr(request, "input_embeds", None)

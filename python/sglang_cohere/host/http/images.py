@@ -1,14 +1,17 @@
 """How image tiles travel through SGLang. These names moved between its versions."""
 
 import itertools
+import re
 from array import array
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 from sglang.srt.managers.mm_utils import pad_mm_tokens, prepare_mm_inputs
 from sglang.srt.multimodal.modality import Modality
+from sglang.srt.runtime_context import get_mm
 from torch import Tensor
 
 from sglang_cohere.host.version import sglang_is_before_1_0
@@ -21,10 +24,21 @@ else:
     from sglang.srt.managers.req_types import MultimodalDataItem, MultimodalProcessorOutput
     from sglang.srt.multimodal.media_io import get_image_bytes
 
+# A JPEG in bare base64 begins with a slash too.
+_LOCAL_FILE = re.compile(r"file://|/(?!9j/)")
+
 
 def fetch_image(source: str | bytes) -> bytes:
-    """Reads an image's file, within the server's limits on domains and sizes."""
-    return get_image_bytes(source)
+    """Reads an image's file, within the server's limits on files, domains and sizes."""
+    if isinstance(source, bytes) or not _LOCAL_FILE.match(source):
+        return get_image_bytes(source)
+    if not getattr(get_mm(), "allow_local_media_files", True):
+        raise ValueError(
+            "this server reads no local files. Send the image as a data: URL, or start the "
+            "server with --allowed-local-media-paths FOLDER"
+        )
+    # Given a bare path, SGLang says whether it exists even outside the allowed folders.
+    return get_image_bytes(Path(source).as_uri() if source.startswith("/") else source)
 
 
 def tiled_prompt(

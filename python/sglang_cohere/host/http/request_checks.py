@@ -7,9 +7,10 @@ from typing import Any
 from sglang_cohere.chat.limits import check_text_length
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.attaching import attach_now
-from sglang_cohere.host.http.app import running_app
+from sglang_cohere.host.http.app import has_clients, running_app
 from sglang_cohere.host.http.batch_checks import check_shape, listed
 from sglang_cohere.host.http.limits import MIN_TOKENISED
+from sglang_cohere.host.http.logprob_checks import check_batch_logprobs, fit_logprobs
 from sglang_cohere.host.http.sampling_checks import check_logprobs, check_sampling
 from sglang_cohere.host.manifest import Need
 
@@ -66,8 +67,8 @@ def split_adapter_name(stock: Callable[..., Any], serving: Any, model: str) -> A
 def check_batch(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
     """Checks a request as it arrives, before SGLang copies it for each reply.
 
-    Why: a large `n` or a huge text stalls every other request, and a misshapen field stops the
-    scheduler or gets a 500.
+    Why: a large `n`, a huge text or millions of logprobs stall every other request, and a
+    misshapen field stops the scheduler or gets a 500.
     Remove when: `normalize_batch_and_arguments` bounds and checks these.
     """
     config = manager.model_config
@@ -83,6 +84,8 @@ def check_batch(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
             check_text_length([text], config.context_len, count)
     check_shape(obj)
     _check_labels(getattr(obj, "custom_labels", None))
+    if hasattr(obj, "top_logprobs_num") and has_clients(manager):
+        check_batch_logprobs(manager, obj)
 
 
 def check_request(manager: Any, request: Any, token_ids: Sequence[int] | None, **_: Any) -> None:
@@ -115,6 +118,8 @@ def check_request(manager: Any, request: Any, token_ids: Sequence[int] | None, *
     check_sampling(request.sampling_params, config.vocab_size)
     if hasattr(request, "top_logprobs_num"):
         check_logprobs(request, config.vocab_size)
+        if has_clients(manager):
+            fit_logprobs(manager, request, token_ids)
 
 
 def _check_labels(labels: Any) -> None:

@@ -9,7 +9,7 @@ from sglang_cohere.host.http.limits import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 # Within these ranges, no logit overflows even at the lowest temperature.
 _RANGES = {"top_k": (-1, 2**31 - 1), "repetition_penalty": (1e-6, 2)}
 _LARGEST_BIAS = 1e20
-_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
 def check_sampling(settings: Mapping[str, Any], vocab_size: int) -> None:
@@ -36,7 +36,7 @@ def check_logprobs(request: Any, vocab_size: int) -> None:
 
 def _check_some_token_stays(settings: Mapping[str, Any], vocab_size: int) -> None:
     """`min_new_tokens` masks the stop tokens, and the draw needs one that is left."""
-    if any(map(settings.get, _GRAMMARS)):
+    if any(map(settings.get, GRAMMARS)):
         raise ValueError("A grammar decides when its reply ends, so it takes no min_new_tokens.")
     stops = settings.get("stop_token_ids") or ()
     _check_range("The number of stop_token_ids", len(stops), 0, MAX_STOP_TOKENS)

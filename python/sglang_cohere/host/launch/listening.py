@@ -1,0 +1,66 @@
+"""Keeps the ports through which a server's ranks talk to each other off the network."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.host.attaching import was_asked_for
+from sglang_cohere.host.manifest import Need
+
+_LOOPBACK = "127.0.0.1"
+
+
+def is_guarded(hf_config: Any) -> bool:
+    """Other models keep SGLang's open defaults, unless they run on our CPU platform."""
+    return is_ours(hf_config) or was_asked_for(Need.CPU)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def meet_on_loopback(stock: Callable[..., None], **options: Any) -> None:
+    """Has the ranks of a server on one machine listen on loopback only.
+
+    Why: PyTorch's store listens on every address and takes anyone's writes, whatever --host says.
+    Gloo and NCCL choose a network interface.
+    Remove when: `TCPStore` binds the address that it is given, and SGLang names the interface.
+    """
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+    from sglang.srt.environ import envs
+    from sglang.srt.runtime_context import get_parallel, get_serving
+    from sglang.srt.utils.network import NetworkAddress
+    from torch.distributed import TCPStore
+
+    parallel = get_parallel()
+    if (
+        not is_guarded(model_config_of(options["server_args"]).hf_config)
+        or parallel.nnodes > 1
+        or envs.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE.get()
+    ):
+        return stock(**options)
+    address = NetworkAddress.parse(options["dist_init_method"].removeprefix("tcp://"))
+    if parallel.dist_init_addr and not is_loopback(address.host):
+        return stock(**options)
+    if is_loopback(get_serving().host):
+        # On a public server, a trainer on another machine may join a group to send weights.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if parallel.tp_rank == parallel.pp_rank == 0:
+        listener = socket.create_server((_LOOPBACK, address.port))
+        # The store that SGLang opens on this port shares this one's socket while this one lives.
+        _store = TCPStore(
+            _LOOPBACK,
+            address.port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener.detach(),
+        )
+    return stock(**options | {"dist_init_method": f"tcp://{_LOOPBACK}:{address.port}"})
