@@ -14,7 +14,7 @@ from sglang_cohere.evals.mmlu.files import DataError, Question, read_questions
 
 QUESTIONS = [
     Question('Is it "café", or not; or both?', ("None", "NA", "0.50", "TRUE"), "A"),
-    Question("Two lines:\nthis, and that", ("1,5", "", " padded ", "a;b;c"), "D"),
+    Question("Two lines:\nthis, and that", ("1,5", "0", " padded ", "a;b;c"), "D"),
 ]
 HEADER = ["Question", "A", "B", "C", "D", "Answer"]
 
@@ -41,7 +41,7 @@ def read(tmp_path_factory):
     return read
 
 
-CELLS = st.text(' ,;\t"\nAé1', max_size=6)
+CELLS = st.text(' ,;\t"\nAé1', max_size=6).filter(str.strip)
 
 
 @given(
@@ -93,6 +93,13 @@ def test_table_that_pandas_saved_gives_the_same_questions(read, layout):
         ("q,1,2,3,4,\nq,1,2,3,4,A\n", "line 1.*5 cells"),
         ('q,1,2,3,4,A\n"cut off', "line 2"),
         ("\n\n", "no questions"),
+        (",1,2,3,4,A\n,1,2,3,4,B\n", "line 1: the question is empty"),
+        ("q,1,2,3,4,A\n\n \u00a0\u200b;1;2;3;4;B\n".replace(",", ";"), "line 3: the question is"),
+        ("0,,1,2,3,4,A\n", "line 1: the question is empty"),
+        ("q,1,2,3,4,A\nq,,,,,A\n", "line 2: option A is empty"),
+        ("q,1,2, ,4,A\n", "line 1: option C is empty.*keep_default_na"),
+        ("question,choices,answer\n,['1' '2' '3' '4'],0\n", "line 2: the question is empty"),
+        ("question,choices,answer\nq,['1' '' '3' '4'],0\n", "line 2: option B is empty"),
     ],
 )
 def test_damaged_row_is_named_and_never_skipped(read, text, message):

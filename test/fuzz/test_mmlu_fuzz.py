@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sglang_cohere.evals.mmlu.files import LETTERS, DataError, read_questions
 from support.mutations import damaged_bytes
 
-TEXT = 'Title\nq,a,b,c,d,answer\n"Is it ""café""?",None,1,"2,5",,A\r\n"Two\nlines",w,x,y,z,d\n'
+TEXT = 'Title\nq,a,b,c,d,answer\n"Is it ""café""?",None,1,"2,5",0,A\r\n"Two\nlines",w,x,y,z,d\n'
 SAMPLES = [
     TEXT.replace(",", delimiter).encode(encoding)
     for delimiter in ",;\t"
@@ -24,3 +24,4 @@ def test_damaged_file_is_refused_or_gives_whole_questions(scratch_file, content)
         questions = read_questions(scratch_file)
         assert questions
         assert all(len(q.options) == 4 and q.answer in LETTERS for q in questions)
+        assert all(cell.strip() for q in questions for cell in (q.text, *q.options))

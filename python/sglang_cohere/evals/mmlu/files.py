@@ -14,6 +14,8 @@ LETTERS = ("A", "B", "C", "D")
 _COLUMNS = 2 + len(LETTERS)
 _DELIMITERS = ",;\t|"
 _HEADING_ROWS = 10
+# Spaces, those of no width included.
+_BLANK = re.compile(r"[\s\u200b-\u200d\u2060\ufeff]*")
 _STRING_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
@@ -67,12 +69,12 @@ def read_questions(path: Path) -> list[Question]:
     layout = _USUAL
     for line, cells in rows:
         if question := layout.question(cells):
-            questions.append(question)
+            questions.append(_checked(question, path, line))
         elif not questions and (named := _layout_named_by(cells)):
             layout = named
         elif not questions and (question := _INDEXED.question(cells)) and cells[0].isdecimal():
             layout = _INDEXED
-            questions.append(question)
+            questions.append(_checked(question, path, line))
         elif questions or not _is_heading(cells):
             raise DataError(
                 f"{path}, line {line}: expected a question, four options and a letter from A to D, "
@@ -83,9 +85,23 @@ def read_questions(path: Path) -> list[Question]:
     return questions
 
 
+def _checked(question: Question, path: Path, line: int) -> Question:
+    if _BLANK.fullmatch(question.text):
+        raise DataError(
+            f"{path}, line {line}: the question is empty. Fill it in or remove the row."
+        )
+    for letter, option in zip(LETTERS, question.options, strict=True):
+        if _BLANK.fullmatch(option):
+            raise DataError(
+                f"{path}, line {line}: option {letter} is empty. Fill it in or remove the row. "
+                "pandas empties an option such as None, unless it reads with keep_default_na=False."
+            )
+    return question
+
+
 def _rows(text: str) -> list[tuple[int, list[str]]]:
     """The rows that are not blank, under whichever delimiter gives the most questions."""
-    text = re.sub(r"\r+\n?", "\n", text)
+    text = re.sub(r"\r+\n|\r", "\n", text)
 
     def split(delimiter: str) -> list[tuple[int, list[str]]]:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter)
