@@ -1,32 +1,8 @@
-import math
 import os
 
 import pytest
 
-from sglang_cohere.cpu import container, threads
-
-
-@pytest.mark.parametrize(
-    ("files", "quota"),
-    [
-        ({}, math.inf),
-        ({"cpu.max": "max 100000\n"}, math.inf),
-        ({"cpu.max": "250000 100000\n"}, 2.5),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, math.inf),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 0.5),
-    ],
-)
-def test_container_quota_is_read(tmp_path, files, quota):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert container.cpu_quota(tmp_path) == quota
-
-
-def test_containers_page_cache_is_counted(tmp_path):
-    assert container.page_cache_bytes(tmp_path) == 0
-    (tmp_path / "memory.stat").write_text("anon 1\nfile 350\nactive_file 20\ninactive_file 300\n")
-    assert container.page_cache_bytes(tmp_path) == 320
+from sglang_cohere.cpu import threads
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import psutil
-
-from sglang_cohere.cpu.container import memory_limit
+from sglang_cohere.cpu.container import free_memory
 from sglang_cohere.sizing.capacity import GIB
 
 
@@ -20,4 +18,4 @@ def this_machine(wants_cpu: bool) -> Machine:
     if gpus := 0 if wants_cpu else torch.cuda.device_count():
         sizes = (torch.cuda.get_device_properties(n).total_memory for n in range(gpus))
         return Machine(gpus, min(sizes) / GIB)
-    return Machine(0, min(psutil.virtual_memory().available, memory_limit()) / GIB)
+    return Machine(0, free_memory() / GIB)

@@ -69,18 +69,16 @@ def keep_true_sizes(model_config: Any, *_: Any) -> Any:
     return model_config
 
 
-def count_page_cache_as_free(free_bytes: int) -> int:
-    """Adds the page cache that a container would give up.
+def count_page_cache_as_free(*_: Any) -> int:
+    """Gives the room in the tightest control group, with the page cache that it would give up.
 
     Why: reading the weights fills a container's memory limit with page cache, and SGLang then
-    finds no room for the KV pool.
-    Remove when: `get_free_cpu_memory` reads memory.stat.
+    finds no room for the KV pool. It also misses a limit under cgroup v1 or on a nested group.
+    Remove when: `get_free_cpu_memory` reads memory.stat, in each of the process's groups.
     """
-    import psutil
+    from sglang_cohere.cpu.container import free_memory
 
-    from sglang_cohere.cpu.container import page_cache_bytes
-
-    return min(free_bytes + page_cache_bytes(), psutil.virtual_memory().available)
+    return free_memory()
 
 
 def share_memory(node_gigabytes: float, *_: Any, **__: Any) -> float:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from sglang_cohere.cpu.container import free_memory
 from sglang_cohere.host.launch.quantization import METHODS, find_file, quantization_of
 from sglang_cohere.host.model.stages import stages_of
 from sglang_cohere.sizing.capacity import GIB, Widths, weight_bytes
@@ -22,7 +23,7 @@ def check_memory(flags: Any, model_config: Any, spec: ModelSpec, on_our_cpu: boo
     if os.environ.get(SETTING) == "0" or flags.cpu_offload_gb:
         return
     if on_our_cpu:
-        _check_cpu(flags, model_config, spec, utils.get_free_cpu_memory())
+        _check_cpu(flags, model_config, spec, free_memory())
     elif flags.device == "cuda" and (mebibytes := utils.get_device_memory_capacity("cuda")):
         _check_gpu(flags, model_config, spec, mebibytes * 2**20)
 
