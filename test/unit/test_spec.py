@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import json
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import AutoConfig
 
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.spec import GLOBAL, SLIDING, ConfigError, NormSpec, parse_spec, with_overrides
-from support.models import COMMAND_R, without
+from support.models import AYA_VISION, COMMAND_A_PLUS, COMMAND_R, COMPASS, MOE, without
 
 BARE = without(SMALL, "sliding_window_pattern")
 
@@ -99,6 +100,81 @@ def test_tie_flag_is_found_in_any_place(tied):
 def test_config_that_we_would_compute_wrongly_is_refused(keys, message):
     with pytest.raises(ConfigError, match=message):
         parse_spec({**SMALL, **keys})
+
+
+FAMILY = {
+    "cohere": COMMAND_R,
+    "cohere2": SMALL,
+    "experts": MOE,
+    "eagle": {**MOE, "architectures": ["EagleCohereForCausalLM"]},
+    "vision": COMMAND_A_PLUS,
+    "aya vision": AYA_VISION,
+    "compass": COMPASS,
+}
+OTHER_ARITHMETIC = {
+    "swiglu_limit": 7.0,
+    "final_logit_softcapping": 30.0,
+    "is_causal": False,
+    "use_bidirectional_attention": True,
+    "per_layer_config": {"1": {"sliding_window": 2}},
+    "rotary_emb_fraction": 0.5,
+    "rotary_emb_base": 7,
+    "mrope_section": [4, 4, 4],
+}
+
+
+def changed(config, part, **keys):
+    return {**config, part: {**config[part], **keys}} if part in config else {**config, **keys}
+
+
+@pytest.mark.parametrize("key", OTHER_ARITHMETIC)
+@pytest.mark.parametrize("model", FAMILY)
+def test_key_that_changes_the_arithmetic_elsewhere_is_refused_unless_null(model, key):
+    config = FAMILY[model]
+    setting = {key: OTHER_ARITHMETIC[key]}
+    for refused in (changed(config, "text_config", **setting), with_overrides(config, setting)):
+        with pytest.raises(ConfigError, match=f"sets {key} to"):
+            parse_spec(refused)
+    assert parse_spec(changed(config, "text_config", **{key: None})) == parse_spec(config)
+
+
+@pytest.mark.parametrize("config", [COMMAND_A_PLUS, COMPASS], ids=["siglip", "compass"])
+def test_other_attention_is_refused_in_the_outer_config_and_the_tower(config):
+    for refused in (
+        {**config, "is_causal": False},
+        changed(config, "vision_config", is_causal=True),
+    ):
+        with pytest.raises(ConfigError, match="sets is_causal"):
+            parse_spec(refused)
+
+
+RULES = COMPASS["text_config"]["rope_parameters"]
+
+
+@pytest.mark.parametrize("rule", [{"type": "yarn"}, {"rope_dim": 8}, {"rope_type": "linear"}])
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+def test_other_rotary_rule_of_compass_is_refused_in_either_spelling(key, rule):
+    rules = {**RULES, SLIDING: RULES[SLIDING] | rule}
+    with pytest.raises(ConfigError, match=f"sets {next(iter(rule))} to"):
+        parse_spec(changed(COMPASS, "text_config", **{key: rules}))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"rope_theta": 5.0}, {"rope_scaling": {"rope_theta": 7.0}}, {"num_attention_heads": 2}]
+)
+def test_tower_of_compass_takes_the_spellings_that_transformers_does(keys):
+    config = changed(COMPASS, "vision_config", **keys)
+    tower = parse_spec(config).vision
+    theirs = AutoConfig.for_model(**copy.deepcopy(config)).vision_config
+    assert tower != parse_spec(COMPASS).vision
+    assert (tower.heads, tower.rope_theta) == (
+        theirs.num_heads,
+        theirs.rope_parameters["rope_theta"],
+    )
+
+
+def test_outer_config_of_compass_unties_the_head():
+    assert not parse_spec({**COMPASS, "tie_word_embeddings": False}).tied_head
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ _TOWER_DEFAULTS: Config = {
     "out_hidden_size": 3584,
     "num_position_embeddings": 2304,
     "deepstack_visual_indexes": (8, 16, 24),
+    "rope_theta": 10000.0,
 }
 
 
@@ -67,7 +68,8 @@ class CompassRotary:
 
 def parse_rotary(config: Config, kinds: Sequence[str], head_dim: int) -> CompassRotary:
     """`rope_parameters` has an entry for each kind of layer, which is null where none rotates."""
-    stated = config.get("rope_parameters")
+    # transformers lets the older name replace the newer.
+    stated = config.get("rope_scaling") or config.get("rope_parameters")
     if not isinstance(stated, Mapping) or not stated.keys() >= set(kinds):
         raise ConfigError(
             f"config.json's rope_parameters needs an entry for each of {sorted(set(kinds))}."
@@ -79,8 +81,10 @@ def parse_rotary(config: Config, kinds: Sequence[str], head_dim: int) -> Compass
             "config.json's rope_parameters must give the layers that rotate one rule."
         )
     read_choice(rule, "rope_type", "default")
+    read_choice(rule, "type", "default", "mrope")
     read_choice(rule, "mrope_interleaved", True)
     read_choice(rule, "partial_rotary_factor", 1.0)
+    read_choice(rule, "rope_dim", head_dim, None)
     sections = _counts(rule.get("mrope_section", _USUAL_SECTIONS), "mrope_section", head_dim)
     if len(sections) != 3 or sum(sections) != head_dim // 2:
         raise ConfigError(
@@ -97,22 +101,24 @@ def parse_tower(outer: Config, text_hidden_size: int, text_layers: int) -> Compa
     read_choice(tower, "hidden_act", "gelu_pytorch_tanh")
     read_choice(tower, "in_channels", 3)
     read_choice(tower, "out_hidden_size", text_hidden_size)
-    if not isinstance(rotary := tower.get("rope_parameters", {}), Mapping):
+    rotary = tower.get("rope_scaling") or tower.get("rope_parameters", {})
+    if not isinstance(rotary, Mapping):
         raise ConfigError(f"config.json sets the tower's rope_parameters to {rotary!r}.")
-    read_choice(rotary, "rope_type", "axial", "default")
+    for key in ("rope_type", "type"):
+        read_choice(rotary, key, "axial", "default")
     layers = read_count(tower, "depth", maximum=MAX_PARTS)
     positions = read_count(tower, "num_position_embeddings")
     deep_layers = _counts(tower["deepstack_visual_indexes"], "deepstack_visual_indexes", layers - 1)
     spec = CompassTowerSpec(
         hidden_size=read_count(tower, "hidden_size"),
         intermediate_size=read_count(tower, "intermediate_size"),
-        heads=read_count(tower, "num_heads"),
+        heads=read_count(tower, "num_attention_heads", read_count(tower, "num_heads")),
         layers=layers,
         patch_size=read_count(tower, "patch_size"),
         frames=read_count(tower, "temporal_patch_size"),
         downsample=read_count(tower, "spatial_merge_size"),
         grid=math.isqrt(positions),
-        rope_theta=read_number({"rope_theta": 10000.0, **rotary}, "rope_theta"),
+        rope_theta=read_number({**tower, **rotary}, "rope_theta"),
         deep_layers=deep_layers,
         image_token_id=read_count(outer, "image_token_id", 255031, minimum=0),
     )

@@ -21,6 +21,17 @@ _OUTER_KEY = re.compile(
     r"architectures|model_type|(text|vision|image|alignment|adapter|downsample)_"
 )
 
+# vLLM, transformers or SGLang compute something else where one of these is set. No published
+# checkpoint sets any.
+_UNSUPPORTED = {
+    "swiglu_limit": "a clamp in every MLP",
+    "final_logit_softcapping": "a cap on the logits",
+    "per_layer_config": "settings that differ from layer to layer",
+    "use_bidirectional_attention": "attention to later tokens",
+    "mrope_section": "rotary positions on several axes",
+    "xdrope_section": "rotary positions on several axes",
+}
+
 
 class ConfigError(ValueError):
     """config.json contradicts itself, or describes a model that we would compute wrongly."""
@@ -59,9 +70,22 @@ def with_defaults(config: Config, defaults: Config) -> Config:
     return {**defaults, **{key: value for key, value in config.items() if value is not None}}
 
 
+def refuse_unsupported(config: Config, is_causal: bool = True) -> None:
+    """Checks the keys that may stand in any part of a config: the outer, text or vision one."""
+    for key, meaning in _UNSUPPORTED.items():
+        value = config.get(key)
+        if value is not False and value not in (None, {}):
+            raise ConfigError(
+                f"config.json sets {key} to {value!r}, which asks for {meaning}. That is not "
+                "supported. Remove the key only if the model was trained without it."
+            )
+    read_choice(with_defaults(config, {}), "is_causal", is_causal)
+
+
 def read_tower(outer: Config, defaults: Config) -> Config:
     if not isinstance(stated := outer.get("vision_config"), Mapping):
         raise ConfigError("config.json describes a vision model, but has no vision_config.")
+    refuse_unsupported(stated, is_causal=False)
     return with_defaults(stated, defaults)
 
 

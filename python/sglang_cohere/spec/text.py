@@ -17,6 +17,7 @@ from sglang_cohere.spec.keys import (
     read_flag,
     read_list,
     read_number,
+    refuse_unsupported,
 )
 from sglang_cohere.spec.vision import VisionSpec, parse_vision
 
@@ -47,6 +48,7 @@ _FIXED: Config = {
     "order_of_interleaved_layers": "local_attn_first",
     "partial_rotary_factor": 1.0,
     "position_embedding_type": "rope_gptj",
+    "rotary_emb_fraction": 1.0,
     "rotary_pct": 1.0,
     "use_gated_activation": True,
     "use_parallel_block": True,
@@ -151,6 +153,7 @@ class ModelSpec:
 
 
 def parse_spec(config: Config) -> ModelSpec:
+    refuse_unsupported(config)
     if config.get("model_type") == compass.MODEL_TYPE:
         return _parse_compass(config)
     outer = config
@@ -164,6 +167,7 @@ def parse_spec(config: Config) -> ModelSpec:
             "tie_word_embeddings": outer_tie,
             **config["text_config"],
         }
+        refuse_unsupported(config)
     # A null means "not set", except that a null window contradicts a sliding layer.
     stated = {k: v for k, v in config.items() if v is not None or k == "sliding_window"}
     config = {**_DEFAULTS, **stated}
@@ -230,9 +234,8 @@ def _parse_compass(outer: Config) -> ModelSpec:
     read_choice(text, "norm_type", "layer_norm")
     read_choice(text, "transformer_block_type", "parallel")
     plain = {key: value for key, value in text.items() if key not in _UNREAD_BY_COMPASS}
-    spec = parse_spec(
-        {"logit_scale": 1.0, **plain, "model_type": "cohere2", "sliding_window_pattern": 1}
-    )
+    defaults = {"logit_scale": 1.0, "tie_word_embeddings": outer.get("tie_word_embeddings")}
+    spec = parse_spec({**defaults, **plain, "model_type": "cohere2", "sliding_window_pattern": 1})
     kinds = [SLIDING if layer.window else GLOBAL for layer in spec.layers]
     rotary = compass.parse_rotary(text, kinds, spec.head_dim)
     # Here `sliding_window` counts a token's own key, in vLLM as in transformers.
@@ -293,4 +296,6 @@ def _rope_theta(config: Config) -> float:
                 "for a longer context."
             )
         theta = parameters.get("rope_theta") or theta
+    # vLLM knows this older name too, and transformers does not.
+    read_choice(config, "rotary_emb_base", theta)
     return read_number({"rope_theta": theta}, "rope_theta")

@@ -19,6 +19,12 @@ _REQUIRED_KEYS = {
     "num_attention_heads": "attention.head_count",
     "max_position_embeddings": "context_length",
 }
+# The spec refuses these.
+_RARE_KEYS = {
+    "swiglu_clamp_exp": "swiglu_limit",
+    "swiglu_clamp_shexp": "swiglu_limit",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
 _GATING = {0: "sigmoid", 1: "softmax", 2: "sigmoid"}
 
 
@@ -58,8 +64,16 @@ def _model_config(header: Header) -> dict[str, Any]:
         "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
         "tie_word_embeddings": "output.weight" not in tensors,
     }
-    if (scaling := fields.get(own + "rope.scaling.type", "none")) != "none":
+    # A factor with no type means linear scaling.
+    factor = fields.get(own + "rope.scaling.factor", fields.get(own + "rope.scale_linear", 1))
+    scaling = fields.get(own + "rope.scaling.type", "none" if factor in (0, 1) else "linear")
+    if scaling != "none":
         config["rope_scaling"] = {"rope_type": scaling}
+    config |= {
+        key: fields[own + name] for name, key in _RARE_KEYS.items() if fields.get(own + name)
+    }
+    if not fields.get(own + "attention.causal", True):
+        config["is_causal"] = False
     # llama.cpp's converter derives the rotary width from the hidden size, whatever head_dim is.
     rotary = fields.get(own + "rope.dimension_count", config["head_dim"])
     if rotary not in (config["head_dim"], config["hidden_size"] // max(heads, 1)):
