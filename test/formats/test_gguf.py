@@ -286,3 +286,21 @@ def test_experts_are_read_under_either_spelling_of_their_architecture(tmp_path, 
     folders = [ensure_folder(file, with_tokenizer=False) for file in (usual, other)]
     assert len({(folder / "config.json").read_text() for folder in folders}) == 1
     assert len({tuple(name for name, _ in read_tensors(folder)) for folder in folders}) == 1
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda writer: writer.add_array("cohere2.swiglu_clamp_exp", [7.0] * 4), "swiglu_limit"),
+        (lambda writer: writer.add_final_logit_softcapping(30.0), "final_logit_softcapping"),
+        (lambda writer: writer.add_causal_attention(False), "is_causal"),
+    ],
+)
+def test_header_that_asks_for_other_arithmetic_is_refused(source, tmp_path, write, message):
+    with pytest.raises(CheckpointError, match=message):
+        ensure_folder(write_gguf(source, tmp_path / "m.gguf", change=write))
+
+
+def test_nobody_else_can_read_what_is_copied_from_the_file(source, tmp_path, own_cache):
+    ensure_folder(write_gguf(source, tmp_path / "m.gguf"))
+    assert not [path for path in (own_cache, *own_cache.rglob("*")) if path.stat().st_mode & 0o077]

@@ -41,11 +41,15 @@ def test_int4_with_experts_and_a_tower(tmp_path):
     launch = (path, tmp_path / "cache", "--quantization", "int4")
     *first, expected = start(*launch, probe=seeing)
     assert first == [0, 1]
+    (entry,) = launch[1].iterdir()
+    modes = [path.stat().st_mode & 0o777 for path in (entry.parent, entry, *entry.iterdir())]
+    assert modes == [0o700, 0o700, 0o400, 0o400]
     assert start(*launch, probe=seeing) == (1, 0, expected)
 
 
 def test_quantised_checkpoint_which_then_takes_an_update(exported, tmp_path):
     def around_update(server):
+        shutil.rmtree(next(tmp_path.iterdir()))  # As another start does, to make room.
         before = logprobs(server)
         assert server.post("/update_weights_from_disk", {"model_path": str(path)})["success"]
         assert logprobs(server) == before
@@ -89,6 +93,21 @@ def test_ranks_calibrate_again_together_when_one_has_lost_its_entry(tmp_path, pa
     assert start(*launch) == (2, 0, expected)
     shutil.rmtree(next(cache.iterdir()))
     assert start(*launch) == (0, 2, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quantization", "ranks"), [("int8", 1), ("int4", 2)])
+def test_of_two_first_starts_at_once_only_one_packs(tmp_path, quantization, ranks):
+    path = write_model(tmp_path / "model", {**SMALL, "vocab_size": 100_000})
+    launch = (path, "--quantization", quantization, "--tp-size", ranks)
+    options = {"env": {SETTING: str(tmp_path / "cache")}, "wait": False}
+    with serve(*launch, **options) as one, serve(*launch, **options) as other:
+        one.wait_until_ready(600)
+        other.wait_until_ready(600)
+        counts = {(server.log.count(MAPS), server.log.count(WROTE)) for server in (one, other)}
+        assert counts == {(0, ranks), (ranks, 0)}
+        assert logprobs(one) == logprobs(other)
+    assert len(list((tmp_path / "cache").iterdir())) == ranks
 
 
 @pytest.mark.slow

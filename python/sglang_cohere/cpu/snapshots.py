@@ -8,6 +8,10 @@ from sglang_cohere.cpu.matrices.packed import Snapshot
 from sglang_cohere.cpu.matrices.storage import Matrix
 from sglang_cohere.cpu.memory import touch_pages
 
+# Raise it when the same checkpoint gives another snapshot. test/formats/test_packed_layout.py
+# fails until that is done.
+LAYOUT_VERSION = 1
+
 
 def snapshot_of(model: nn.Module) -> Snapshot:
     return {

@@ -1,36 +1,164 @@
-"""Where downloads, stand-in models and what is read from GGUF files are kept."""
+"""Where downloads, stand-in models and copies from checkpoints are kept, for this user alone."""
 
 import contextlib
 import errno
 import hashlib
 import importlib.metadata
+import logging
 import os
-import tempfile
+import shutil
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import filelock
+import platformdirs
+import psutil
+
+logger = logging.getLogger(__name__)
+
+_PARTIAL = ".partial-"
+# The first release took no lock, so only its age tells whether one of its folders is abandoned.
+_ABANDONED_SECONDS = 600
+# For each kind of small copy. It holds some hundred GGUF headers, or a few drafts.
+_MAX_COPY_BYTES = 5 * 10**9
+
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sglang-cohere"
+    """Closes the folder if others can read it. It need not exist."""
+    folder = platformdirs.user_cache_path("sglang-cohere")
+    with contextlib.suppress(OSError):
+        if folder.stat().st_mode & 0o077:
+            make_private(folder)
+    return folder
 
 
 def folder_made_from(kind: str, files: Iterable[Path], settings: object) -> Path:
-    """A name that changes with the files, the settings and this package's version."""
+    """A name that changes with the files, the settings and this package's version.
+
+    The folder counts as used now, and the oldest of its kind give way.
+    """
     versions = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     key = repr((importlib.metadata.version("sglang-cohere"), versions, settings))
-    return cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()[:16]
+    folder = cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()[:16]
+    with contextlib.suppress(OSError):
+        mark_used(folder)
+    remove_abandoned(folder.parent)
+    remove_oldest(folder.parent.glob("[0-9a-f]" * 16), _MAX_COPY_BYTES)
+    return folder
 
 
 @contextlib.contextmanager
 def new_folder(destination: Path) -> Iterator[Path]:
-    """A folder to fill, which gets its name only once it is whole."""
+    """A folder to fill, which gets its name only once it is whole. In the cache, it is private."""
+    is_cached = destination.is_relative_to(cache_folder())
+    if is_cached:
+        make_private_folder(destination.parent)
+        remove_abandoned(destination.parent)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".partial-") as staging:
-        folder = Path(staging) / destination.name
+    with claimed(destination):
+        _staging(destination).mkdir(mode=0o700)
+        folder = _staging(destination) / destination.name
         folder.mkdir()
         yield folder
+        if is_cached:
+            make_private(folder)
         try:
             folder.rename(destination)
         except OSError as error:
             if error.errno != errno.ENOTEMPTY:  # Else another process has made it meanwhile.
                 raise
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Keeps other processes from writing or removing the folder. A killed process loses its claim.
+
+    A claim that waits may be nested. One that does not raises TimeoutError, also in the holder.
+    """
+    lock = filelock.FileLock(_lock_file(folder), mode=0o600, is_singleton=wait)
+    try:
+        lock.acquire(blocking=False)
+    except TimeoutError:
+        if not wait:
+            raise
+        logger.info("sglang-cohere waits for another process, which is at work on %s", folder)
+        lock.acquire()
+    try:
+        shutil.rmtree(_staging(folder), ignore_errors=True)
+        yield
+    finally:
+        shutil.rmtree(_staging(folder), ignore_errors=True)
+        if lock.lock_counter == 1:
+            # A waiter that has opened this file sees that it is gone, and makes a new one.
+            _lock_file(folder).unlink(missing_ok=True)
+        lock.release()
+
+
+def make_private_folder(folder: Path) -> None:
+    """Makes what is missing of the path. Folders that are there keep their modes."""
+    for missing in reversed([one for one in (folder, *folder.parents) if not one.exists()]):
+        missing.mkdir(mode=0o700, exist_ok=True)
+
+
+def make_private(folder: Path, file_mode: int = 0o700) -> None:
+    """Takes every right from others, and from each file those that `file_mode` lacks."""
+    for path in (*folder.rglob("*"), folder.resolve()):
+        # Another user's file, or one that has just gone, is no reason to leave the rest open.
+        with contextlib.suppress(OSError):
+            if not path.is_symlink():
+                path.chmod(path.stat().st_mode & (0o700 if path.is_dir() else file_mode))
+
+
+def mark_used(folder: Path) -> None:
+    os.utime(folder)
+
+
+def remove(folder: Path) -> bool:
+    """Leaves a folder that is claimed. A process that has mapped its files keeps their content."""
+    with contextlib.suppress(OSError), claimed(folder, wait=False):
+        folder.rename(_staging(folder))
+    return not folder.exists()
+
+
+def remove_oldest(folders: Iterable[Path], max_bytes: float) -> None:
+    """Removes those used longest ago, until the rest fit.
+
+    Those used since this process began stay: a launch's ranks and its draft each have their own.
+    """
+    began = psutil.Process().create_time()
+    found = []
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            found.append((folder.stat().st_mtime, bytes_in(folder), folder))
+    total = sum(size for _, size, _ in found)
+    for used, size, folder in sorted(found):
+        if total > max_bytes and used < began and remove(folder):
+            total -= size
+
+
+def remove_abandoned(root: Path) -> None:
+    """Removes what killed writers have left."""
+    for path in list(root.glob(f"{_PARTIAL}*")):
+        folder = root / path.name.removeprefix(_PARTIAL).removesuffix(".lock")
+        with contextlib.suppress(OSError, ValueError):
+            if _lock_file(folder).exists() or _idle_seconds(path) > _ABANDONED_SECONDS:
+                with claimed(folder, wait=False):
+                    pass  # The claim clears up.
+
+
+def bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def _idle_seconds(folder: Path) -> float:
+    files = [file for file in folder.rglob("*") if file.is_file()] or [folder]
+    return time.time() - max(file.stat().st_mtime for file in files)
+
+
+def _staging(folder: Path) -> Path:
+    return folder.with_name(f"{_PARTIAL}{folder.name}")
+
+
+def _lock_file(folder: Path) -> Path:
+    return folder.with_name(f"{_PARTIAL}{folder.name}.lock")

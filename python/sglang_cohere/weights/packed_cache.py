@@ -1,18 +1,18 @@
 """Packed weights on disk, which later starts map in place of reading the checkpoint.
 
 An entry is a folder, named after the checkpoint's paths and the settings. It holds the weights, and
-a record of the code that wrote them and of the content of every file involved.
+a record of their layout's version and of the content of every file involved.
 """
 
 import contextlib
 import errno
 import json
 import logging
+import math
 import mmap
 import os
 import shutil
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,45 +21,99 @@ import torch
 import xxhash
 from torch.utils.serialization import config as serialization
 
-from sglang_cohere.cpu.library import library_file
 from sglang_cohere.cpu.matrices.packed import Snapshot
-from sglang_cohere.cpu.snapshots import bytes_of
-from sglang_cohere.weights.cache import cache_folder, new_folder
+from sglang_cohere.cpu.snapshots import LAYOUT_VERSION, bytes_of
+from sglang_cohere.weights import cache
 
 logger = logging.getLogger(__name__)
 
 SETTING = "SGLANG_COHERE_PACKED_CACHE"
+SIZE_SETTING = "SGLANG_COHERE_PACKED_CACHE_GB"
+# Command R7B in bfloat16 and in every --quantization, with room to spare.
+_USUAL_GIGABYTES = 50
 _WEIGHTS = "weights.pt"
 _RECORD = "record.json"
+_READ_ONLY = 0o400
 # Other programs need the disk too.
 _SPARE_BYTES = 2**30
-# A half-written entry that has not grown for this long was left by a process that was killed.
-_ABANDONED_SECONDS = 3600
 _PIECE_BYTES = 2**24
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
 def packed_folder() -> Path | None:
     """None if the user has switched the cache off."""
+    # Also with the cache off, this closes what an earlier release has left open.
+    usual = cache.cache_folder() / "packed"
     value = os.environ.get(SETTING, "")
     if value == "0":
         return None
-    return cache_folder() / "packed" if value in ("", "1") else Path(value).expanduser()
+    return usual if value in ("", "1") else Path(value).expanduser()
 
 
 class Entry:
     def __init__(self, root: Path, files: Sequence[Path], settings: str) -> None:
         self._stamps = {str(file.resolve()): _stamp(file) for file in sorted(files)}
-        self._writer = _layout_version()
-        key = json.dumps([list(self._stamps), settings])
+        self._max_bytes = _max_bytes()
+        # Users who share a folder cannot read each other's entries.
+        key = json.dumps([os.geteuid(), list(self._stamps), settings])
         self.folder = root / xxhash.xxh3_128_hexdigest(key.encode())
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Waits for another start that is packing this entry, and makes later ones wait."""
+        with contextlib.ExitStack() as stack:
+            # A read-only folder can still be read, and `write` reports that it cannot be written.
+            with contextlib.suppress(OSError):
+                cache.make_private_folder(self.folder.parent)
+                stack.enter_context(cache.claimed(self.folder))
+            yield
 
     def read(self) -> Snapshot | None:
         """Maps the weights, copy on write. An entry that is stale or damaged is removed."""
+        snapshot = self._mapped()
+        with contextlib.suppress(OSError):
+            cache.mark_used(self.folder)
+        root = self.folder.parent
+        cache.remove_abandoned(root)
+        for folder, record in _entries(root).items():
+            if record.get("layout") != LAYOUT_VERSION and not cache.remove(folder):
+                cache.make_private(folder)
+        cache.remove_oldest(_entries(root), self._max_bytes)
+        return snapshot
+
+    def write(self, snapshot: Snapshot) -> None:
+        """Raises OSError, and leaves nothing behind, if the entry cannot be written whole."""
+        digests = {file: _digest(Path(file)) for file in self._stamps}
+        if any(_stamp(Path(file)) != stamp for file, stamp in self._stamps.items()):
+            raise OSError("the checkpoint changed while it was loaded")
+        cache.make_private_folder(self.folder.parent)
+        self._make_room(bytes_of(snapshot))
+        with cache.new_folder(self.folder) as staging:
+            _save(snapshot, staging / _WEIGHTS)
+            _drop_from_page_cache(staging / _WEIGHTS)
+            record = {"layout": LAYOUT_VERSION, "stamps": self._stamps, "digests": digests}
+            _write_record(staging, record | {"weights": _digest(staging / _WEIGHTS)})
+            cache.make_private(staging, _READ_ONLY)
+
+    def _make_room(self, size: int) -> None:
+        root = self.folder.parent
+        for folder, record in _entries(root).items():
+            if not all(map(os.path.exists, record["stamps"])):
+                cache.remove(folder)  # A copy should not outlive its checkpoint.
+        entries = _entries(root)
+        room = shutil.disk_usage(root).free - _SPARE_BYTES + sum(map(cache.bytes_in, entries))
+        if size <= room:
+            cache.remove_oldest(entries, min(room, self._max_bytes) - size)
+        if size > shutil.disk_usage(root).free - _SPARE_BYTES:
+            raise OSError(errno.ENOSPC, f"{size / 1e9:.1f} GB more would fill the disk")
+
+    def _mapped(self) -> Snapshot | None:
         try:
             if not self.folder.exists():
                 return None
             if not (fault := self._fault()):
+                # A copy of the cache, or a volume's mount, may have opened it.
+                cache.make_private(self.folder, _READ_ONLY)
                 return torch.load(self.folder / _WEIGHTS, mmap=True, weights_only=True)
         except _UNREADABLE as error:
             fault = f"it cannot be read ({error})"
@@ -67,21 +121,9 @@ class Entry:
         shutil.rmtree(self.folder, ignore_errors=True)
         return None
 
-    def write(self, snapshot: Snapshot) -> None:
-        """Raises OSError, and leaves nothing behind, if the entry cannot be written whole."""
-        _remove_orphans(self.folder.parent)
-        digests = {file: _digest(Path(file)) for file in self._stamps}
-        if any(_stamp(Path(file)) != stamp for file, stamp in self._stamps.items()):
-            raise OSError("the checkpoint changed while it was loaded")
-        with new_folder(self.folder) as staging:
-            _save(snapshot, staging / _WEIGHTS)
-            _drop_from_page_cache(staging / _WEIGHTS)
-            record = {"writer": self._writer, "stamps": self._stamps, "digests": digests}
-            _write_record(staging, record | {"weights": _digest(staging / _WEIGHTS)})
-
     def _fault(self) -> str | None:
         record = _read_record(self.folder)
-        if record["writer"] != self._writer:
+        if record["layout"] != LAYOUT_VERSION:
             return "another version wrote it"
         touched = [file for file, stamp in self._stamps.items() if record["stamps"][file] != stamp]
         for file in touched:
@@ -95,10 +137,15 @@ class Entry:
         return None
 
 
-def _layout_version() -> str:
-    """A digest of our code. A number that someone must remember to raise would go stale."""
-    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), library_file("portable")]
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+def _max_bytes() -> float:
+    value = os.environ.get(SIZE_SETTING) or _USUAL_GIGABYTES
+    with contextlib.suppress(ValueError):
+        if 0 < float(value) < math.inf:
+            return float(value) * 1e9
+    raise ValueError(
+        f"{SIZE_SETTING}={value} is not a positive number of gigabytes, such as "
+        f"{_USUAL_GIGABYTES}. {SETTING}=0 switches the cache off."
+    )
 
 
 def _stamp(file: Path) -> list[int]:
@@ -122,9 +169,6 @@ def _digest(file: Path) -> str:
 
 
 def _save(snapshot: Snapshot, file: Path) -> None:
-    size = bytes_of(snapshot)
-    if shutil.disk_usage(file.parent).free < size + _SPARE_BYTES:
-        raise OSError(errno.ENOSPC, f"{size / 1e9:.1f} GB more would fill the disk")
     try:
         # The record has a digest of the whole file, which is much faster to compute.
         with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
@@ -150,13 +194,11 @@ def _write_record(folder: Path, record: Any) -> None:
     draft.replace(folder / _RECORD)
 
 
-def _remove_orphans(root: Path) -> None:
-    """Removes the entries of checkpoints that are gone, and those that were never finished."""
-    for folder in root.glob("?" * 32):
+def _entries(root: Path) -> dict[Path, Any]:
+    """Each entry's record. A folder that the user has named may hold other things too."""
+    entries = {}
+    for folder in root.glob("[0-9a-f]" * 32):
         with contextlib.suppress(*_UNREADABLE):
-            if not all(map(os.path.exists, _read_record(folder)["stamps"])):
-                shutil.rmtree(folder)
-    for file in root.glob(f".partial-*/*/{_WEIGHTS}"):
-        with contextlib.suppress(OSError):
-            if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(file.parents[1])
+            if (record := _read_record(folder))["stamps"]:
+                entries[folder] = record
+    return entries

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sglang_cohere.evals.mmlu.prompts import Item
-from sglang_cohere.weights.cache import cache_folder
+from sglang_cohere.weights.cache import cache_folder, make_private_folder
 
 # A server that differs in one of these may answer otherwise.
 _SETTINGS = (
@@ -38,14 +38,14 @@ class Journal:
         run = [[server.get(key) for key in _SETTINGS], [item.prompt for item in items]]
         key = json.dumps([importlib.metadata.version("sglang-cohere"), *run])
         self._file = cache_folder() / "mmlu-runs" / hashlib.sha256(key.encode()).hexdigest()[:16]
-        self._file.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(self._file.parent)
         self._lock = threading.Lock()
         self._started = time.monotonic()
         self._earlier_seconds = 0.0
         self.replies: dict[int, Any] = {}
         if restart:
             self.discard()
-        self._file.touch()
+        self._file.touch(mode=0o600)
         for line in self._file.read_bytes().split(b"\n"):
             with contextlib.suppress(ValueError):  # A killed run may leave half a line.
                 index, self.replies[index], self._earlier_seconds = json.loads(line)

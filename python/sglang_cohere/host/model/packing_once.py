@@ -1,6 +1,8 @@
 """Maps the weights that an earlier start has packed, or saves them for the next one."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ from sglang_cohere.cpu import snapshots
 from sglang_cohere.cpu.matrices.packed import Snapshot
 from sglang_cohere.cpu.memory import mapped_weights
 from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.spec import LayerSpec, ModelSpec, NormSpec
 from sglang_cohere.weights.names import Shapes
 from sglang_cohere.weights.packed_cache import SETTING, Entry
 
@@ -30,18 +33,36 @@ class PackedCopy:
         self._model = model
         self._runtime: Runtime = model.runtime
         self._entry = Entry(root, files, _settings(model, passage))
+        self._claim = contextlib.ExitStack()
 
     def load(self) -> Shapes | None:
-        """Fills the model if it can, and returns the shapes that `save` was given."""
+        """Fills the model if it can, and returns the shapes that `save` was given.
+
+        Otherwise the entry stays claimed until `save`, so that other starts wait and do not pack.
+        """
+        self._claim_entry()
         saved = self._entry.read()
         if not _all_agree(self._runtime, saved is not None) or saved is None:
             return None
+        self._claim.close()
         self._restore(saved)
         logger.info("sglang-cohere maps the packed weights in %s", self._entry.folder)
         return saved["shapes"]
 
     def save(self, shapes: Shapes) -> None:
         """The model then serves from the file too, so that other servers share its pages."""
+        with self._claim:
+            self._save(shapes)
+
+    def _claim_entry(self) -> None:
+        """Ranks that calibrate together claim in order, or two launches could block each other."""
+        parallel = get_parallel()
+        for rank in itertools.product(range(parallel.pp_size), range(parallel.tp_size)):
+            if rank == (parallel.pp_rank, parallel.tp_rank):
+                self._claim.enter_context(self._entry.claimed())
+            _all_agree(self._runtime, True)
+
+    def _save(self, shapes: Shapes) -> None:
         kv_scales = {
             name: (layer.k_scale_float, layer.v_scale_float)
             for name, layer in _attention_layers(self._model).items()
@@ -79,7 +100,7 @@ def _settings(model: Any, passage: Sequence[int]) -> str:
     runtime: Runtime = model.runtime
     assert runtime.packed
     decisive = [
-        dataclasses.replace(runtime.stage.spec, context_length=0),
+        _decisive_part(runtime.stage.spec, runtime.packed.calibrated),
         dataclasses.replace(runtime.packed, invariant=False),
         runtime.shard,
         runtime.stage.layers,
@@ -88,6 +109,21 @@ def _settings(model: Any, passage: Sequence[int]) -> str:
         passage,
     ]
     return json.dumps(decisive, default=repr, sort_keys=True)
+
+
+def _decisive_part(spec: ModelSpec, calibrated: bool) -> ModelSpec:
+    """Blanks the settings that change no packed byte."""
+    spec = dataclasses.replace(spec, context_length=0, logit_scale=1)
+    if calibrated:  # The passage runs through the layers, so their arithmetic counts.
+        return spec
+    return dataclasses.replace(
+        spec,
+        rope_theta=0,
+        norm=NormSpec(0, subtract_mean=True),
+        layers=(LayerSpec(None, rotary=True),) * len(spec.layers),
+        experts=spec.experts
+        and dataclasses.replace(spec.experts, active=0, sigmoid=True, normalise=True, scale=1),
+    )
 
 
 def _all_agree(runtime: Runtime, has_entry: bool) -> bool:
