@@ -12,7 +12,7 @@ from torch import Tensor
 from sglang_cohere.host.http.images import fetch_image, tiled_prompt
 from sglang_cohere.host.http.limits import MAX_IMAGES
 from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.images.decoding import decode_image
+from sglang_cohere.images.decoding import as_shown, decode_image
 from sglang_cohere.images.patching import Patcher
 from sglang_cohere.images.placeholders import expand_placeholders
 from sglang_cohere.images.tiling import Tiler, encode_prompt
@@ -83,7 +83,7 @@ class ImageProcessor(BaseMultimodalProcessor):
             raise ValueError(f"max_dynamic_patch is {max_tiles!r}, not a positive whole number")
         url = fields.get("url")
         if isinstance(url, Image.Image):
-            return self._tiler.tiles_of(url.convert("RGB"), max_tiles)
+            return self._tiler.tiles_of(as_shown(url), max_tiles)
         if not isinstance(url, str | bytes):
             raise ValueError("it is not a URL, a path or base64")
         return self._tiler.tiles_of(decode_image(fetch_image(url)), max_tiles)
