@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from sglang_cohere.evals.random_model import SMALL
@@ -48,6 +49,15 @@ def test_sliding_pool_is_not_sized_from_requests_beside_the_prefix_cache(monkeyp
     monkeypatch.setattr(pools, "get_schedule", lambda: flags)
     monkeypatch.setattr(pools, "get_memory", lambda: flags)
     assert not pools.SWARequestCapPoolConfigurator.is_applicable(None)
+
+
+def test_pytorchs_store_listens_on_every_address_whichever_it_is_given():
+    from torch.distributed import TCPStore
+
+    store = TCPStore("127.0.0.1", 0, is_master=True)
+    sockets = psutil.Process().net_connections()
+    addresses = {one.laddr for one in sockets if one.status == psutil.CONN_LISTEN}
+    assert addresses & {("::", store.port), ("0.0.0.0", store.port)}
 
 
 def test_sglangs_own_class_would_serve():

@@ -44,7 +44,7 @@ class _Asked:
 
     def __init__(self, manager: Any, request: Any, index: int | None) -> None:
         def field(name: str, is_list: bool = False) -> Any:
-            value = getattr(request, name, None)
+            value: Any = getattr(request, name, None)
             is_split = isinstance(value, list) and value and isinstance(value[0], list) == is_list
             return value[index] if is_split and index is not None else value
 

@@ -32,11 +32,11 @@ def meet_on_loopback(stock: Callable[..., None], **options: Any) -> None:
     Gloo and NCCL choose a network interface.
     Remove when: `TCPStore` binds the address that it is given, and SGLang names the interface.
     """
+    import torch
     from sglang.srt.arg_groups.model_override_base import model_config_of
     from sglang.srt.environ import envs
     from sglang.srt.runtime_context import get_parallel, get_serving
     from sglang.srt.utils.network import NetworkAddress
-    from torch.distributed import TCPStore
 
     parallel = get_parallel()
     if (
@@ -55,7 +55,7 @@ def meet_on_loopback(stock: Callable[..., None], **options: Any) -> None:
     if parallel.tp_rank == parallel.pp_rank == 0:
         listener = socket.create_server((_LOOPBACK, address.port))
         # The store that SGLang opens on this port shares this one's socket while this one lives.
-        _store = TCPStore(
+        _store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
             _LOOPBACK,
             address.port,
             is_master=True,
