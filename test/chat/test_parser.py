@@ -107,7 +107,7 @@ def test_arguments_that_are_nearly_json_become_what_was_meant(written, meant):
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9).map(lambda x: round(x, 9)),
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False),
     lambda inner: st.lists(inner | st.text()) | st.dictionaries(st.text(), inner | st.text()),
     max_leaves=8,
 )
@@ -118,6 +118,18 @@ def test_valid_arguments_pass_unchanged_and_cut_ones_are_marked(value, indent, i
     text = json.dumps(value, indent=indent, ensure_ascii=is_ascii)
     assert repaired(text) == text
     assert all(INCOMPLETE in json.loads(repaired(text[:cut])) for cut in range(len(text)))
+
+
+@pytest.mark.parametrize("number", ["1e-300", "1.0e+100", "-2E0005", "1e-999", "9" * 300])
+def test_very_small_or_large_number_leaves_a_call_whole(number):
+    written = f'{{"tol": {number}, "path": "a"}}'
+    text = f'<|START_ACTION|>[{{"tool_name": "f", "parameters": {written}}}]<|END_ACTION|>'
+    assert in_every_cut(text)[2] == [("f", written, True)]
+
+
+@pytest.mark.parametrize("number", ["1e999", "-1e999", "9" * 5000, "9" * 300 + "e99"], ids=len)
+def test_number_that_clients_would_read_as_infinity_marks_the_call(number):
+    assert json.loads(repaired(f'{{"a": {number}}}')) == {INCOMPLETE: f'"a": {number}}}'}
 
 
 @settings(max_examples=1000)

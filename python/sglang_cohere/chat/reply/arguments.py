@@ -1,6 +1,7 @@
 """Keeps a call's arguments valid JSON while they stream, whatever the model writes."""
 
 import json
+import math
 import re
 
 from sglang_cohere.chat.limits import MAX_NESTING
@@ -9,7 +10,7 @@ from sglang_cohere.chat.limits import MAX_NESTING
 # Its value is the text that could not be placed.
 INCOMPLETE = "incomplete_call"
 
-_LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,199})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _PYTHONS_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPE = re.compile(
     r'\\(["\\/bfnrt]|u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
@@ -114,7 +115,10 @@ class ArgumentsRepair:
     def _end_literal(self) -> str:
         word = "".join(self._literal)
         self._literal = []
-        if not _LITERAL.fullmatch(word := _PYTHONS_LITERALS.get(word, word)):
+        word = _PYTHONS_LITERALS.get(word, word)
+        # Clients read a larger number as infinity, and cannot send that back as JSON.
+        is_number = _NUMBER.fullmatch(word) and math.isfinite(float(word))
+        if not is_number and word not in _PYTHONS_LITERALS.values():
             return self._fail(word)
         self._expected = "comma"
         return self._release(word)
