@@ -106,6 +106,44 @@ def test_deep_grey_tiff_is_scaled_and_not_clipped(kind, factor):
     assert distance(decode_image(saved(image, "TIFF")), GREY) == 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "black", "white"),
+    [
+        ("i4", 0, 4095),
+        ("i4", -1000, 3000),
+        ("i4", 0, 2**30),
+        ("f4", 0, 3),
+        ("f4", 0, 500),
+        ("f4", 0, 1e-6),
+        ("f4", -1, 1),
+        ("f4", -80, -20),
+        ("f4", 280, 300),
+    ],
+)
+def test_tiff_of_measurements_is_stretched_from_black_to_white(kind, black, white):
+    ramp = np.linspace(0, 1, 256)[None]
+    data = saved(Image.fromarray((black + ramp * (white - black)).astype(kind)), "TIFF")
+    assert np.array_equal(np.asarray(decode_image(data))[0, :, 0], np.arange(256))
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [([np.nan, -np.inf, 10, 20, np.inf], [0, 0, 0, 255, 255]), ([np.nan], [0]), ([1], [255])],
+)
+def test_tiff_with_gaps_or_one_value_is_read(values, expected):
+    data = saved(Image.fromarray(np.array([values], "f4")), "TIFF")
+    assert np.asarray(decode_image(data))[0, :, 0].tolist() == expected
+
+
+def test_tiff_with_several_pages_is_refused_but_not_one_with_a_thumbnail():
+    with pytest.raises(ValueError, match=r"^it is a TIFF file with several pages"):
+        decode_image(saved(ORIGINAL, "TIFF", save_all=True, append_images=[GREY.copy()]))
+    thumbnail = ORIGINAL.reduce(2)
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    data = saved(ORIGINAL, "TIFF", save_all=True, append_images=[thumbnail])
+    assert distance(decode_image(data), ORIGINAL) == 0
+
+
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF"])
 def test_turned_file_with_transparency_is_upright_and_on_white(kind):
     exif = Image.Exif()
