@@ -3,13 +3,26 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
 from sglang_cohere.chat.conversation import Conversation, Message
 from sglang_cohere.chat.markers import END_OF_TURN
 from sglang_cohere.chat.reply.events import Reply
 from sglang_cohere.chat.reply.parser import ReplyParser
 from sglang_cohere.chat.turn import TurnMaker
-from support.chat import COMMAND_R_TEMPLATES, QUESTION, TOOLS, action, write_tokenizer
+from sglang_cohere.weights.gguf.folder import ensure_folder
+from support.chat import (
+    COMMAND_R_TEMPLATES,
+    QUESTION,
+    TOOLS,
+    action,
+    coheres_tokenizer_json,
+    write_tokenizer,
+)
+from support.checkpoints.gguf_models import write_gguf
+from support.host.detokenizing import encoded_and_decoded
+from support.host.resolving import in_fresh_process
+from support.models import BLOCKY, write_model
 
 LABELLED = "<label>spam</label>"
 ORDINARY = ["<label>", "<|SPAM|>", "<|ham|>", "[CITE]", "Oslofjord", "<a b>"]
@@ -129,6 +142,18 @@ def test_added_token_keeps_its_accents(chatting, stream):
     assert "".join((c.delta if stream else c.message).content or "" for c in choices) == text
     entries = [entry for c in choices if c.logprobs for entry in c.logprobs.content]
     assert "".join(entry.token for entry in entries) == text
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_added_token_of_a_gguf_file_keeps_its_accents(tmp_path, reference_data):
+    source = write_model(tmp_path / "source", BLOCKY)
+    tokenizer = Tokenizer.from_buffer(coheres_tokenizer_json(reference_data))
+    # The last is also the token of a byte, with which the Chinese character begins.
+    tokenizer.add_tokens(["<Zürichsee>", "Besançon", "é"])
+    tokenizer.save(str(source / "tokenizer.json"))
+    folder = ensure_folder(write_gguf(source, tmp_path / "model.gguf"))
+    text = "Am <Zürichsee> für 5 €, Besançon, 龘"
+    assert in_fresh_process(encoded_and_decoded, str(folder), text) == text
 
 
 def test_served_prompt_has_the_ids_of_transformers(chatting):

@@ -1,6 +1,7 @@
 """The server's tokenizer, with a Cohere checkpoint's own rules for splitting text."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
@@ -15,9 +16,14 @@ def restore_text_splitting(_: None, tokenizer: Any, path: str, revision: str | N
 
     Why: transformers' CohereTokenizer replaces both with Command R's, which splits numbers into
     single digits. Tiny Aya was trained on groups of three, and gets other ids. Its decoder also
-    garbles the accents of a fine-tune's added tokens.
+    garbles the accents of a fine-tune's added tokens, as does that of a GGUF file's tokenizer.
     Remove when: CohereTokenizer keeps the file's pre-tokenizer, and those accents.
     """
+    from sglang_cohere.weights.gguf.folder import stands_for_gguf
+
+    if stands_for_gguf(Path(path)):
+        _keep_accents_of_added_tokens(tokenizer.backend_tokenizer)
+        return
     is_coheres = type(tokenizer).__name__.startswith("CohereTokenizer")
     if not is_coheres or not (file := checkpoint_file(str(path), "tokenizer.json", revision)):
         return
@@ -37,10 +43,11 @@ def _keep_accents_of_added_tokens(backend: Any) -> None:
     from tokenizers import Regex, decoders
 
     added = (token.content for token in backend.get_added_tokens_decoder().values())
+    # A single such character is also the token of a byte, which other text needs.
     garbled = [
         re.escape(text)
         for text in added
-        if backend.model.token_to_id(text) is None and backend.decoder.decode([text]) != text
+        if len(text) > 1 and backend.decoder.decode([text]) != text
     ]
     if garbled:
         mark = decoders.Replace(Regex(rf"\A(?=(?:{'|'.join(garbled)})\z)"), _MARK)
