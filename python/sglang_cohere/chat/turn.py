@@ -194,5 +194,5 @@ class TurnMaker:
             )
 
 
-def new_escaper(openers: Iterable[str] = "<") -> ControlTokenEscaper:
+def new_escaper(openers: Iterable[str]) -> ControlTokenEscaper:
     return ControlTokenEscaper(() if os.environ.get(TRUST_SETTING) == "1" else openers)

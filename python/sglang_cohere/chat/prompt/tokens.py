@@ -29,10 +29,10 @@ class ControlTokenEscaper:
             value = value.replace(opener, stand_in)
         return value
 
-    def unescape(self, text: str, spelling: str = "<") -> str:
-        """Each hidden character returns as `spelling`, in which `<` stands for it."""
+    def unescape(self, text: str, suffix: str = "") -> str:
+        """`suffix` follows each character that was hidden."""
         for opener, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, spelling.replace("<", opener))
+            text = text.replace(stand_in, opener + suffix)
         return text
 
 

@@ -91,6 +91,7 @@ def conversation_of(
         ),
         continues=request.continue_final_message and request.messages[-1].role == "assistant",
         separates_thinking=request.separate_reasoning,
+        shows_controls=not request.skip_special_tokens,
         variables=variables,
     )
 

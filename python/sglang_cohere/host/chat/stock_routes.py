@@ -23,7 +23,7 @@ def escape_control_tokens(tokenizer: Any, prompts: PromptTokenizer) -> None:
 
     @functools.wraps(render)
     def apply_chat_template(conversation: Any, *args: Any, **options: Any) -> Any:
-        escaper = new_escaper()
+        escaper = new_escaper(prompts.openers)
         escaped = escaper.escape({**options, "tokenize": False, "return_dict": False})
         rendered = render(escaper.escape(conversation), *args, **escaped)
         if not isinstance(rendered, str) or not prompts.has_typed_controls(rendered, escaper):
@@ -31,7 +31,7 @@ def escape_control_tokens(tokenizer: Any, prompts: PromptTokenizer) -> None:
         token_ids = prompts.encode(rendered, escaper)
         if options.get("tokenize", True):
             return {"input_ids": token_ids} if options.get("return_dict", True) else token_ids
-        broken = _Rendered(escaper.unescape(rendered, "<" + _ZERO_WIDTH_SPACE))
+        broken = _Rendered(escaper.unescape(rendered, _ZERO_WIDTH_SPACE))
         broken.token_ids = token_ids
         return broken
 

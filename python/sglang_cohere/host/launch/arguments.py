@@ -14,6 +14,7 @@ from sglang_cohere.host.model.windows import CPU_BACKEND, window_arguments
 from sglang_cohere.host.scheduler.speculation import check_speculation
 from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.spec import ModelSpec
+from sglang_cohere.weights.adapters import check_adapter_path
 from sglang_cohere.weights.shards import Shard
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
     backends = attention_backends_of(flags)
     Shard.of(spec, rank=0, ranks=flags.tp_size, expert_groups=flags.ep_size or 1)
     _refuse_what_the_model_lacks(flags)
+    _check_adapters(flags.lora_paths or ())
     _check_stages(server_args, spec, flags.pp_size)
     if CPU_BACKEND in backends:
         _refuse_what_the_cpu_lacks(model_config.quantization)
@@ -97,6 +99,14 @@ def _refuse_what_the_model_lacks(flags: Any) -> None:
                 f"A Cohere layer sums attention and the MLP in one all-reduce, so "
                 f"--{name.replace('_', '-')} cannot part them. Use --tp-size or --dp-size."
             )
+
+
+def _check_adapters(entries: Any) -> None:
+    """`sgl.Engine` also takes dictionaries. The scheduler checks any form that passes here."""
+    for entry in entries.values() if isinstance(entries, dict) else entries:
+        path = entry.get("lora_path") if isinstance(entry, dict) else entry
+        if isinstance(path, str):
+            check_adapter_path(path.split("=", 1)[-1])
 
 
 def _check_stages(server_args: Any, spec: ModelSpec, count: int) -> None:
