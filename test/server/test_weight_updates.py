@@ -93,6 +93,19 @@ def test_dummy_start_serves_the_weights_that_arrive_in_buckets_or_directly(tmp_p
             served.server.post("/get_weights_by_name", {"name": "model.layers.9.mlp.weight"})
 
 
+def test_update_whose_head_differs_from_its_tied_embedding_changes_nothing(staged, tmp_path):
+    untied = {name: -tensor for name, tensor in read_tensors(staged.path)}
+    untied["lm_head.weight"] = -untied["model.embed_tokens.weight"]
+    shutil.copy(staged.path / "config.json", tmp_path)
+    save_file(untied, tmp_path / "model.safetensors")
+    with pytest.raises(RequestError, match=r"400.*nothing has changed.*lm_head\.weight differs"):
+        staged.server.post("/update_weights_from_disk", {"model_path": str(tmp_path)})
+    with pytest.raises(RequestError, match=r"400.*lm_head\.weight differs"):
+        update(staged.server, untied.items(), ranks=2)
+    staged.server.post("/end_weight_update", {})
+    assert_parity(staged, ask(staged.server, [prompt(12)], 2))
+
+
 def test_dummy_start_in_int4_rounds_the_weights_that_arrive(tmp_path):
     path = write_model(tmp_path, SMALL, soften)
     with serving(path, "float32", "--load-format", "dummy", "--quantization", "int4") as served:

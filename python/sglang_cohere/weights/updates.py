@@ -2,18 +2,25 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
+from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.names import EMBEDDING, HEAD, Shapes, checkpoint_shapes
-from sglang_cohere.weights.tensor_checks import check_complete, check_plain, is_inert
+from sglang_cohere.weights.tensor_checks import check_complete, check_plain, check_tied, is_inert
 
 _KV_SCALES = ("k_scale", "v_scale", "kv_scale")
 
 
 def check_update(
-    tensors: Mapping[str, Tensor], spec: ModelSpec, quantised: Shapes | None, *, whole: bool
+    tensors: Mapping[str, Weights],
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    quantised: Shapes | None = None,
+    *,
+    whole: bool = False,
 ) -> None:
     """`quantised` has the shapes of the served checkpoint, if that is quantised.
 
@@ -36,10 +43,17 @@ def check_update(
             check_plain(name, tensor, shape)
         elif whole and tensor.shape != shape:
             raise CheckpointError(f"{name} has shape {tuple(tensor.shape)}, but {shape} is served.")
-        if tensor.is_floating_point() and tensor.itemsize > 1 and not _is_finite(tensor):
-            raise CheckpointError(f"The update's {name} holds a number that is not finite.")
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel():
+            # Scales keep their own dtype.
+            _check_finite(name, tensor, dtype if shape and not quantised else tensor.dtype)
+    if spec.tied_head:
+        check_tied(tensors)
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    """The extremes show a NaN too, and need no second tensor."""
-    return not tensor.numel() or all(end.isfinite() for end in tensor.aminmax())
+def _check_finite(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.itemsize == 1:  # PyTorch finds no extremes of FP8.
+        is_finite = not tensor.isnan().any()
+    else:  # The extremes show a NaN too, and need no second tensor.
+        is_finite = all(end.to(dtype).isfinite() for end in tensor.aminmax())
+    if not is_finite:
+        raise CheckpointError(f"The update's {name} holds a number that is not finite in {dtype}.")

@@ -19,7 +19,7 @@ from sglang_cohere.weights.mlx_on_gpu import for_gpu
 from sglang_cohere.weights.names import Shapes, checkpoint_shapes
 from sglang_cohere.weights.packed_cache import packed_folder
 from sglang_cohere.weights.spellings import usual_tensors
-from sglang_cohere.weights.tensor_checks import is_inert
+from sglang_cohere.weights.tensor_checks import check_tied, is_inert, is_of_table
 from sglang_cohere.weights.updates import check_update
 
 Tensors = Iterable[tuple[str, Tensor]]
@@ -32,7 +32,10 @@ class WeightLoader:
         self._runtime = runtime
         self._spec = runtime.stage.spec
         self._quantised_shapes: Shapes = {}
+        self._dtype = torch.get_default_dtype()
         self.has_loaded = False
+        self.has_stored_tables = False
+        """Whether the embedding and the head are those of the checkpoint at the model's path."""
         self.files: Sequence[Path] = ()
         """The files that the first load reads, if SGLang's loader has them."""
 
@@ -41,6 +44,7 @@ class WeightLoader:
             self._fill(model, self._weights(from_files))
         else:
             self._load_first(model, from_files)
+            self.has_stored_tables = True
         release_freed_memory()
         self.has_loaded = True
 
@@ -77,6 +81,7 @@ class WeightLoader:
         """These checks see the whole checkpoint, because one rank's share is too little."""
         if self.has_loaded:
             self._check_update(tensors := dict(named), whole=False)
+            self.has_stored_tables &= not any(map(is_of_table, tensors))
             named = tensors.items()
         elif self._runtime.reader:
             named = self._noting_shapes(named)
@@ -90,10 +95,16 @@ class WeightLoader:
             yield name, tensor
 
     def _check_update(self, tensors: dict[str, Tensor], whole: bool) -> None:
+        runtime = self._runtime
         # Trainers send SGLang's methods tensors of their own making, which only those know.
-        is_known = whole or not self._runtime.quant_config
-        if is_known and (self._quantised_shapes or not self._runtime.reader):
-            check_update(tensors, self._spec, self._quantised_shapes or None, whole=whole)
+        is_known = whole or not runtime.quant_config
+        if is_known and (self._quantised_shapes or not runtime.reader):
+            check_update(tensors, self._spec, self._dtype, self._quantised_shapes, whole=whole)
+        elif self._spec.tied_head:
+            check_tied(tensors)
+        if runtime.decoder:
+            matrices = dict(read_matrices(runtime.decoder, self._spec, tensors.items()))
+            check_update(matrices, self._spec, self._dtype)
 
 
 def _decoded(tensors: Tensors, runtime: Runtime) -> Iterable[tuple[str, Weights]]:

@@ -3,16 +3,21 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from sglang.srt.model_loader.weight_utils import default_weight_loader, maybe_remap_kv_scale_name
-from torch import Tensor, nn
+from torch import nn
 
-from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix, Weights
+from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.reader import Reader
 from sglang_cohere.weights.names import EMBEDDING, HEAD, checkpoint_shapes, sources_of
-from sglang_cohere.weights.tensor_checks import PLAIN_DTYPES, check_complete, check_plain, is_inert
+from sglang_cohere.weights.tensor_checks import (
+    PLAIN_DTYPES,
+    check_complete,
+    check_plain,
+    check_tied,
+    is_inert,
+)
 
 # Quantisation methods also create parameters that a checkpoint may leave out.
 _REQUIRED_LEAVES = {"weight", "qweight", "qzeros", "scales", "weight_packed"}
@@ -65,21 +70,7 @@ def fill_parameters(
 
     if whole:
         check_complete(subject, missing)
-    if len(tied_copies) == 2 and not _are_equal(*tied_copies.values()):
-        raise CheckpointError(
-            f"config.json ties the head to the embedding, but the checkpoint's {HEAD} differs. "
-            """To use it, pass --json-model-override-args '{"tie_word_embeddings": false}'."""
-        )
-
-
-def _are_equal(first: Weights, second: Weights) -> bool:
-    def values(weights: Weights) -> Tensor:
-        return weights.dequantise() if isinstance(weights, QuantisedMatrix) else weights.float()
-
-    pieces = (slice(row, row + 1024) for row in range(0, len(first), 1024))
-    return first.shape == second.shape and all(
-        torch.equal(values(first[rows]), values(second[rows])) for rows in pieces
-    )
+    check_tied(tied_copies)
 
 
 def _load(name: str, parameter: Any, tensor: Weights, part: tuple[Any, ...]) -> None:

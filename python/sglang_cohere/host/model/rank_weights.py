@@ -62,14 +62,17 @@ def check_before_update(
 
     model = updater.get_model()
     is_filtered = any(args[:1]) or kwargs.get("weight_name_filter")
-    if type(model).__module__.startswith("sglang_cohere.") and not is_filtered:
-        config = copy.copy(updater.model_config)
-        config.model_path = model_path
-        try:
-            loader = get_model_loader(LoadConfig(load_format=load_format), config)
-            if isinstance(loader, DefaultModelLoader):
-                source = DefaultModelLoader.Source.init_new(config, model)
-                model.loader.check_replacement(loader._get_weights_iterator(source))
-        except Exception as error:  # Whatever keeps it from being read, the old weights stay.
-            return False, f"The update is refused, and nothing has changed. {error}"
-    return stock(updater, model_path, load_format, *args, **kwargs)
+    if not type(model).__module__.startswith("sglang_cohere.") or is_filtered:
+        return stock(updater, model_path, load_format, *args, **kwargs)
+    config = copy.copy(updater.model_config)
+    config.model_path = model_path
+    try:
+        loader = get_model_loader(LoadConfig(load_format=load_format), config)
+        if isinstance(loader, DefaultModelLoader):
+            source = DefaultModelLoader.Source.init_new(config, model)
+            model.loader.check_replacement(loader._get_weights_iterator(source))
+    except Exception as error:  # Whatever keeps it from being read, the old weights stay.
+        return False, f"The update is refused, and nothing has changed. {error}"
+    success, message = stock(updater, model_path, load_format, *args, **kwargs)
+    model.loader.has_stored_tables |= success
+    return success, message
