@@ -12,7 +12,10 @@ from sglang_cohere.weights.adapters import (
     complete,
     read_adapter_config,
     scaling_of,
+    with_listed_targets,
 )
+from sglang_cohere.weights.names import EMBEDDING, HEAD
+from sglang_cohere.weights.saved_tables import check_saved_tables
 
 CONFIG = {"r": 4, "lora_alpha": 8, "target_modules": ["v_proj"], "author": "Zoë"}
 LAYER = "base_model.model.model.layers.1"
@@ -52,10 +55,63 @@ def test_whole_modules_saved_beside_an_adapter_are_refused():
         scaling_of({"r": 4, "lora_alpha": 8, "modules_to_save": ["lm_head"]})
 
 
+@pytest.mark.parametrize("key", ["use_dora", "use_qalora", "kasa_config", "arrow_config"])
+def test_variant_of_lora_is_refused_by_name(key):
+    with pytest.raises(AdapterError, match=f"sets {key}"):
+        with_listed_targets(CONFIG | {key: True}, [A, f"{LAYER}.lora_magnitude_vector"])
+
+
+@pytest.mark.parametrize(
+    "method", ["pissa", "pissa_niter_4", "OLoRA", "corda", "astra", "loftq", "lora_ga", "newer"]
+)
+def test_initialisation_that_changes_the_base_weights_is_refused(method):
+    with pytest.raises(AdapterError, match=f"'{method}'.*path_initial_model_for_weight_conversion"):
+        scaling_of(CONFIG | {"init_lora_weights": method})
+
+
+@pytest.mark.parametrize("method", [True, False, "Gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_initialisation_of_the_factors_alone_is_accepted(method):
+    assert scaling_of(CONFIG | {"init_lora_weights": method}) == 2
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "score.weight",
+        "model.norm.weight",
+        "model.layers.0.mlp.up_proj.base_layer.weight",
+        "model.embed_tokens.token_adapter.trainable_tokens_delta",
+        "model.multi_modal_projector.linear_1.lora_A.weight",
+        "model.vision_tower.encoder.layers.26.self_attn.v_proj.lora_A.weight",
+    ],
+)
+def test_tensor_that_would_not_be_applied_is_refused(name):
+    with pytest.raises(AdapterError, match=f"{name}, for which this model has no place"):
+        with_listed_targets(CONFIG, [A, B, f"base_model.model.{name}"])
+
+
+def test_saved_table_may_be_rounded_or_shortened_but_not_trained_or_longer():
+    tables = {name: torch.randn(2100, 108).half() for name in (EMBEDDING, HEAD)}
+    spec = parse_spec({**SMALL, "tie_word_embeddings": False})
+
+    def check(head):
+        check_saved_tables({f"base_model.model.{HEAD}": head}, tables.items(), spec, None)
+
+    head = tables[HEAD].clone()
+    check(head.bfloat16())
+    check(head[:1500])
+    with pytest.raises(AdapterError, match="in its shape"):
+        check(torch.cat([head, head[:1]]))
+    head[2050] *= 1.01
+    with pytest.raises(AdapterError, match="token 2050,"):
+        check(head)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
     text = json.dumps(CONFIG, indent="\t").replace("\n", "\r\n")
     (tmp_path / "adapter_config.json").write_bytes(text.encode(encoding))
+    save_file({A: torch.ones(1)}, tmp_path / "adapter_model.safetensors")
     assert read_adapter_config(tmp_path) == CONFIG
 
 

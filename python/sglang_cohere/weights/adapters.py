@@ -1,12 +1,13 @@
 """Reads a PEFT adapter, checks it against the model, and completes it for merged layers."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from sglang_cohere.spec import ModelSpec
@@ -15,20 +16,31 @@ from sglang_cohere.weights.spellings import usual_name
 from sglang_cohere.weights.text_files import read_object
 
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])(?:\.weight)?$")
+_TABLE = re.compile(r"\b(embed_tokens|unembed_tokens|lm_head)(?:\.base_layer)?\.weight$")
 _MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_MODULES = {*_MERGED[0], *_MERGED[1], "o_proj", "down_proj", "embed_tokens", "lm_head"}
+_MODULE = re.compile(
+    r"(?:\blayers\.\d+\.(?:self_attn|mlp)\.(?:q|k|v|o|gate|up|down)_proj"
+    r"|\b(?:embed_tokens|unembed_tokens|lm_head))$"
+)
 _CONFIG = "adapter_config.json"
 # Each of these keys changes what an adapter computes, and SGLang would ignore it.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
     "alpha_pattern",
+    "arrow_config",
+    "kasa_config",
     "layer_replication",
     "lora_bias",
     "modules_to_save",
     "rank_pattern",
     "target_parameters",
     "trainable_token_indices",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
 )
+# PiSSA, OLoRA and the other ways to initialise an adapter also change the base weights.
+_PLAIN_INITIALISATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class AdapterError(ValueError):
@@ -70,29 +82,43 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     ):
         if not is_right:
             raise AdapterError(f"{file} sets {key} to {config.get(key)!r}; expected {wanted}.")
-    return with_listed_targets(config, _tensor_names(folder))
+    return with_listed_targets(config, read_adapter_tensors(folder))
+
+
+def read_adapter_tensors(folder: Path) -> dict[str, Tensor]:
+    if files := sorted(folder.glob("*.safetensors")):
+        return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    if (file := folder / "adapter_model.bin").is_file():
+        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    raise AdapterError(f"{folder} lacks adapter_model.safetensors, the adapter's weights.")
 
 
 def with_listed_targets(config: dict[str, Any], tensor_names: Iterable[str]) -> dict[str, Any]:
-    """Where `target_modules` is a pattern or "all-linear", the tensors show what it matched."""
-    if not isinstance(config.get("target_modules"), str):
-        return config
+    """The tensors decide the targets, and one that would not be applied is refused.
+
+    `target_modules` may be a pattern, and does not list the head that PEFT ties to an embedding.
+    """
+    _check_method(config)
     modules = set()
     for name in tensor_names:
-        if factor := _FACTOR.search(name):
-            if (module := name[: factor.start()].rpartition(".")[2]) not in _MODULES:
-                raise _no_place(name)
-            modules.add(module)
+        if table_of(name):
+            continue
+        module, is_factor = _FACTOR.subn("", name)
+        if not is_factor or not _MODULE.search(module) or "vision_tower." in usual_name(name):
+            raise _no_place(name)
+        modules.add(module.rpartition(".")[2])
     return {**config, "target_modules": sorted(modules)}
+
+
+def table_of(name: str) -> str | None:
+    """The checkpoint's name for a whole embedding or head that PEFT has saved."""
+    found = _TABLE.search(name)
+    return (EMBEDDING if found[1] == "embed_tokens" else HEAD) if found else None
 
 
 def scaling_of(config: Mapping[str, Any]) -> float:
     """The factor on an adapter's update, from its adapter_config.json."""
-    if used := [key for key in _UNSUPPORTED if config.get(key)]:
-        raise AdapterError(
-            f"The adapter sets {', '.join(used)}, which SGLang does not apply. "
-            "Merge it into the weights instead."
-        )
+    _check_method(config)
     return config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
 
 
@@ -110,8 +136,8 @@ def complete(tensors: dict[str, Tensor], spec: ModelSpec, rank: int) -> None:
             raise _no_place(name)
         return (rank, shape[1]) if factor[1] == "A" else (shape[0], rank)
 
-    # Beside an adapter of the embedding or the head, PEFT saves the unchanged table.
-    for name in [name for name in tensors if name.endswith(".base_layer.weight")]:
+    # `check_saved_tables` compares these with the model's.
+    for name in list(filter(table_of, tensors)):
         del tensors[name]
     for name, tensor in dict(tensors).items():
         if tensor.shape != shape_of(name):
@@ -128,14 +154,19 @@ def complete(tensors: dict[str, Tensor], spec: ModelSpec, rank: int) -> None:
                     tensors.setdefault(other, torch.zeros(shape_of(other), dtype=tensor.dtype))
 
 
-def _tensor_names(folder: Path) -> Iterator[str]:
-    if files := sorted(folder.glob("*.safetensors")):
-        for file in files:
-            yield from safe_open(file, "pt").keys()
-    elif (file := folder / "adapter_model.bin").is_file():
-        yield from torch.load(file, "meta", weights_only=True)
-    else:
-        raise AdapterError(f"{folder} lacks adapter_model.safetensors, the adapter's weights.")
+def _check_method(config: Mapping[str, Any]) -> None:
+    if used := [key for key in _UNSUPPORTED if config.get(key)]:
+        raise AdapterError(
+            f"The adapter sets {', '.join(used)}, which SGLang does not apply. "
+            "Merge it into the weights instead."
+        )
+    if str(method := config.get("init_lora_weights")).lower() not in _PLAIN_INITIALISATIONS:
+        raise AdapterError(
+            f"The adapter sets init_lora_weights to {method!r}, so it was trained over changed "
+            "base weights. Merge it into those, or save it as a plain LoRA adapter with PEFT's "
+            "path_initial_model_for_weight_conversion. If the served weights are the changed "
+            "ones, set the key to true."
+        )
 
 
 def _not_peft(path: str) -> AdapterError:
@@ -147,8 +178,8 @@ def _not_peft(path: str) -> AdapterError:
 
 def _no_place(name: str) -> AdapterError:
     return AdapterError(
-        f"The adapter holds {name}, for which this model has no place. A vision tower and "
-        "an MoE model's MLPs take no adapter: merge it into the weights instead."
+        f"The adapter holds {name}, for which this model has no place. Only LoRA factors load, "
+        "and none for a vision tower or an MoE model's MLPs: merge it into the weights instead."
     )
 
 
