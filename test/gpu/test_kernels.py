@@ -57,18 +57,27 @@ def test_norm_matches_and_leaves_its_inputs(dtype, count, width, spec, adds):
     norms,
 )
 def test_heads_match_and_leave_their_neighbours(dtype, count, heads, dim, steps, spec):
-    widths = [heads[0] * dim, heads[1] * dim, 7]
+    widths = [heads[0] * dim, heads[1] * dim, heads[1] * dim, 7]
     weights = tuple(draw(dtype, rows, dim) for rows in heads) if steps[0] else None
     table = draw(torch.float32, 50, dim) if steps[1] else None
     positions = torch.arange(49, 0, -13, device=DEVICE)[:count]
     found = draw(dtype, count, sum(widths))
     expected = draw(dtype, count, sum(widths))
     settings = dim, weights, spec, table, positions
-    q = prepare_heads(*found.split(widths, 1)[:2], *settings)
-    assert_close(q, reference.prepare_heads(*expected.split(widths, 1)[:2], *settings))
+    q = prepare_heads(*found.split(widths, 1)[:3], *settings)
+    assert_close(q, reference.prepare_heads(*expected.split(widths, 1)[:3], *settings))
     assert q.is_contiguous()
     assert_close(found, expected)
     assert torch.equal(found[:, -7:], expected[:, -7:])
+
+
+@pytest.mark.parametrize("prepare", [prepare_heads, reference.prepare_heads])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_value_that_is_not_finite_becomes_zero_and_its_key_nan(prepare, dtype):
+    q, k, v = torch.ones(3, 2, 24, dtype=dtype, device=DEVICE)
+    v[1, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    prepare(q, k, v, 24, None, NormSpec(1e-5, True), None, torch.arange(2, device=DEVICE))
+    assert k.isnan().nonzero().tolist() == (v == 0).nonzero().tolist() == [[1, 0], [1, 1], [1, 2]]
 
 
 @few

@@ -71,7 +71,7 @@ def test_each_kernel_compiles_at_command_as_shapes(name, monkeypatch, tmp_path):
     for update in (None, x):
         norm.add_norm(x, update, x[0], spec)
     for weights, angles in ((None, table), ((x, k), table), ((x, k), None)):
-        heads.prepare_heads(x, k, 128, weights, spec, angles, positions)
+        heads.prepare_heads(x, k, k, 128, weights, spec, angles, positions)
     for tokens in (x[:1], x):
         product.multiply(tokens, x)
     routing.route_by_sigmoid(k[:, :128], 8)

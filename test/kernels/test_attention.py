@@ -83,6 +83,18 @@ def test_first_query_sees_its_own_key_and_exactly_the_window_before(library, new
     assert case.run(library)[0].isnan().all()
 
 
+@pytest.mark.parametrize("new", [3, 30], ids=["drafts", "prefill"])
+@pytest.mark.parametrize("dtype", CACHE_DTYPES)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_value_that_is_not_finite_spoils_exactly_the_queries_that_see_it(
+    library, new, dtype, value
+):
+    case = Case([(20, new)], 1, 2, 32, 8, dtype)
+    case.new[1, 1, 5] = value
+    spoilt = case.run(library).isnan().any(1)
+    assert spoilt.tolist() == [1 <= query <= 1 + 8 for query in range(new)]
+
+
 @pytest.mark.parametrize("dtype", FP8_DTYPES)
 def test_fp8_cache_rounds_as_pytorch_does_and_saturates(library, dtype):
     case = Case([(0, 256)], 1, 1, 256, 1, dtype)

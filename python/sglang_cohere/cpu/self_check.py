@@ -18,6 +18,7 @@ from sglang_cohere.cpu.norm import Norm
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 2e-3}
 # Rounding the inputs to 8 bits moves a result by less than 1%.
 _CODED_TOLERANCE = 2e-2
+_FP8_NAN = 0x7F
 _CODINGS = {
     "int5": Coding.symmetric(5),
     "int6": Coding.symmetric(6),
@@ -63,7 +64,7 @@ def _coded_matrices(
     for name, coding in _CODINGS.items():
         matrix = CodedMatrix(library, 150, {"y": Part(70)}, coding, group=32)
         codes = torch.randint(2**coding.bits, (70, 150), generator=generator, dtype=torch.uint8)
-        matrix.write_codes(0, codes)
+        matrix.write_codes(0, codes.masked_fill(codes % 128 == _FP8_NAN, 0))
         matrix.scales = [matrix.new_table(torch.float16, 32)]
         matrix.scales[0].write(0, _normal(generator, 70, 5))
         yield name, matrix

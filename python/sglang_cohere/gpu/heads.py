@@ -14,6 +14,7 @@ _HEADS_AT_ONCE = 8
 def _prepare(
     row: tl.tensor,
     result: tl.tensor,
+    values: tl.tensor,
     weight: tl.tensor,
     angles: tl.tensor,
     eps: tl.tensor,
@@ -40,6 +41,10 @@ def _prepare(
         even, odd = tl.split(tl.reshape(x, (BLOCK_HEADS, BLOCK_DIM // 2, 2)))
         turned = tl.join(even * cos - odd * sin, odd * cos + even * sin)
         x = tl.reshape(turned, (BLOCK_HEADS, BLOCK_DIM))
+    if values is not None:
+        is_finite = tl.abs(tl.load(values + at, inside, 0.0).to(tl.float32)) < float("inf")
+        tl.store(values + at, 0.0, inside & ~is_finite)
+        x = tl.where(is_finite, x, float("nan"))
     tl.store(result + at, x, inside)
 
 
@@ -47,6 +52,7 @@ def _prepare(
 def heads_kernel(
     q: tl.tensor,
     k: tl.tensor,
+    v: tl.tensor,
     new_q: tl.tensor,
     q_weight: tl.tensor,
     k_weight: tl.tensor,
@@ -54,6 +60,7 @@ def heads_kernel(
     positions: tl.tensor,
     q_stride: tl.tensor,
     k_stride: tl.tensor,
+    v_stride: tl.tensor,
     eps: tl.tensor,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
@@ -66,43 +73,66 @@ def heads_kernel(
     angles = None if table is None else table + tl.load(positions + token) * DIM
     q_row = q + token * q_stride
     k_row = k + token * k_stride
+    v_row = v + token * v_stride
     new_row = new_q + token * Q_HEADS * DIM
     _prepare(
-        q_row, new_row, q_weight, angles, eps, Q_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM, SUBTRACT_MEAN
+        q_row,
+        new_row,
+        None,
+        q_weight,
+        angles,
+        eps,
+        Q_HEADS,
+        DIM,
+        BLOCK_HEADS,
+        BLOCK_DIM,
+        SUBTRACT_MEAN,
     )
     if tl.program_id(1) * BLOCK_HEADS < K_HEADS:
         _prepare(
-            k_row, k_row, k_weight, angles, eps, K_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM, SUBTRACT_MEAN
+            k_row,
+            k_row,
+            v_row,
+            k_weight,
+            angles,
+            eps,
+            K_HEADS,
+            DIM,
+            BLOCK_HEADS,
+            BLOCK_DIM,
+            SUBTRACT_MEAN,
         )
 
 
 def prepare_heads(
     q: Tensor,
     k: Tensor,
+    v: Tensor,
     head_dim: int,
     weights: tuple[Tensor, Tensor] | None,
     spec: NormSpec,
     table: Tensor | None,
     positions: Tensor,
 ) -> Tensor:
-    """Normalises, then rotates, two [token, heads x head_dim] whose rows may lie apart.
+    """Normalises, then rotates, q and k, and does what `reference.confine` does to k and v.
 
-    k changes in place. q is returned in adjoining rows, which attention would otherwise copy it to.
+    Each is [token, heads x head_dim], in rows that may lie apart. k and v change in place.
+    q is returned in adjoining rows, which attention would otherwise copy it to.
     `weights` has a row for each head, and `table` a row of [cos | sin] for each position.
     """
-    if weights is None and table is None and q.is_contiguous():
-        return q
     new_q = q.new_empty(q.shape)
     heads = q.shape[1] // head_dim
     heads_kernel[len(q), triton.cdiv(heads, _HEADS_AT_ONCE)](
         q,
         k,
+        v,
         new_q,
         *(weights or (None, None)),
         table,
         positions,
         q.stride(0),
         k.stride(0),
+        v.stride(0),
         spec.eps,
         Q_HEADS=heads,
         K_HEADS=k.shape[1] // head_dim,

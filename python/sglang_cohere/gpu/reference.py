@@ -17,6 +17,7 @@ def add_norm(
 def prepare_heads(
     q: Tensor,
     k: Tensor,
+    v: Tensor,
     head_dim: int,
     weights: tuple[Tensor, Tensor] | None,
     spec: NormSpec,
@@ -34,7 +35,18 @@ def prepare_heads(
             odd = x[..., 1::2]
             x = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
         values.copy_(x.flatten(1))
+    confine(k, v)
     return q
+
+
+def confine(k: Tensor, v: Tensor) -> None:
+    """Moves a NaN or an infinity from a token's value to its key, in place.
+
+    Attention masks a key out, but only gives a value a weight of zero. So a NaN value would spoil
+    the tokens before it, which other requests share through the prefix cache.
+    """
+    k.masked_fill_(~v.isfinite(), torch.nan)
+    v.nan_to_num_(0, 0, 0)
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:

@@ -63,8 +63,8 @@ def _results(
     positions = torch.arange(_TOKENS, device=device).flip(0)
 
     def prepared(prepare: Callable[..., Any]) -> Tensor:
-        q, k, *_ = (copy := projected.clone()).split(widths, dim=1)
-        return torch.cat([prepare(q, k, dim, weights, spec.norm, table, positions), copy], dim=1)
+        parts = (copy := projected.clone()).split(widths, dim=1)
+        return torch.cat([prepare(*parts, dim, weights, spec.norm, table, positions), copy], dim=1)
 
     yield "the rotary embedding", prepared(prepare_heads), prepared(reference.prepare_heads)
     if product_pays(dtype, device):

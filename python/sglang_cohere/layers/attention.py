@@ -9,6 +9,7 @@ from sglang.srt.layers.rotary_embedding import get_rope
 from torch import Tensor, nn
 
 from sglang_cohere.gpu.heads import prepare_heads
+from sglang_cohere.gpu.reference import confine
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.layers.linear import linear_options
 from sglang_cohere.layers.norm import Norm
@@ -47,13 +48,16 @@ class AttentionCore(nn.Module):
             if self.q_norm and self.k_norm:
                 weights = self.q_norm.weight, self.k_norm.weight
             table = self.rotary_emb.cos_sin_cache if self.rotary_emb else None
-            q = prepare_heads(q, k, self._spec.head_dim, weights, self._spec.norm, table, positions)
+            q = prepare_heads(
+                q, k, v, self._spec.head_dim, weights, self._spec.norm, table, positions
+            )
         else:
             if self.q_norm and self.k_norm:
                 q = self.q_norm(q)
                 k = self.k_norm(k)
             if self.rotary_emb:
                 q, k = self.rotary_emb(positions, q, k)
+            confine(k, v)
         return self.attn(q, k, v, batch).flatten(1)
 
 

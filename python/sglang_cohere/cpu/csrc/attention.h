@@ -10,13 +10,24 @@ inline bool any_infinite(const Half* values, int64_t count) {
   return found;
 }
 
+// A key is masked out, but a value only gets a weight of zero, so a NaN value would spoil the
+// tokens before it. Its key is made NaN in its place.
 template <class Cache>
-void store_row(const Rows& from, int64_t row, float scale, Cache* to) {
-  with_element(from.dtype, [&](auto element) {
-    const auto* values = row_of<decltype(element)>(from, row);
-    for (int64_t i = 0, left = from.columns; left > 0; i += kLanes, left -= kLanes)
-      store(to + i, load(values + i, left) / scale, left);
-  });
+void store_token(const Paged<Cache>& batch, int64_t token, Cache* key, Cache* value) {
+  const float key_scale = batch.key_scale, value_scale = batch.value_scale;
+  auto lanes_of = [&](const Rows& from, int64_t i) {
+    Floats lanes = {};
+    with_element(from.dtype, [&](auto element) {
+      lanes = load(row_of<decltype(element)>(from, token) + i, from.columns - i);
+    });
+    return lanes;
+  };
+  for (int64_t i = 0, left = batch.new_keys.columns; left > 0; i += kLanes, left -= kLanes) {
+    const Floats values = lanes_of(batch.new_values, i) / value_scale;
+    const auto is_finite = abs(values) < INFINITY;
+    store(key + i, is_finite ? lanes_of(batch.new_keys, i) / key_scale : splat(NAN), left);
+    store(value + i, is_finite ? values : Floats{}, left);
+  }
 }
 
 template <class Cache>
@@ -29,8 +40,7 @@ Status store_new_tokens(const Paged<Cache>& batch, int threads) {
   for (int64_t token = 0; token < tokens; ++token) {
     Cache* key = row_of<Cache>(batch.key_cache, batch.new_slots[token]);
     Cache* value = row_of<Cache>(batch.value_cache, batch.new_slots[token]);
-    store_row(batch.new_keys, token, batch.key_scale, key);
-    store_row(batch.new_values, token, batch.value_scale, value);
+    store_token(batch, token, key, value);
     if constexpr (std::is_same_v<Cache, Half>)
       overflow |= any_infinite(key, columns) || any_infinite(value, columns);
   }

@@ -34,7 +34,11 @@ constexpr float kE4m3Shrink = 256;
 SC_INLINE Floats load_shrunk(const E4m3* from) {
   return widen_half(bytes_as_shorts(bytes_at(from)) << 7 & 0xbf80);
 }
-SC_INLINE Floats load(const E4m3* from) { return load_shrunk(from) * kE4m3Shrink; }
+// The one code above 448 is NaN.
+SC_INLINE Floats load(const E4m3* from) {
+  const Floats values = load_shrunk(from) * kE4m3Shrink;
+  return abs(values) > 448.f ? splat(NAN) : values;
+}
 
 // Rounds to the nearest 8-bit float, and saturates at `most`.
 template <int MantissaBits, int Bias>
