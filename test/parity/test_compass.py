@@ -21,7 +21,7 @@ from sglang_cohere.spec import with_overrides
 from sglang_cohere.weights.spellings import usual_tensors
 from support.compass import IMAGE, LIBRARY, CompassReference
 from support.drafts import draft_flags, write_eagle_head
-from support.emulated_gpu import emulating
+from support.emulated_gpu import assert_real_loop, emulating
 from support.models import COMPASS, GPU_SHAPED_COMPASS, SMALL, WINDOW, soften, write_model
 from support.parity import (
     BFLOAT16_MEAN_ERROR,
@@ -230,13 +230,21 @@ def test_chains_of_different_lengths_keep_their_positions_after_images(tmp_path)
         list(pool.map(check, (1, 2, 3)))
 
 
-@slow
-@pytest.mark.parametrize("backend", ["triton", "fa3"])
-def test_emulated_gpu_matches(tmp_path, backend):
+@pytest.mark.parametrize(
+    ("backend", "prefill"),
+    [
+        pytest.param("triton", "disabled", marks=slow),
+        pytest.param("fa3", "disabled", marks=slow),
+        ("fa3", "breakable"),
+    ],
+)
+def test_emulated_gpu_matches(tmp_path, backend, prefill):
     flags = ["--attention-backend", backend, "--skip-server-warmup", "--max-total-tokens", 1024]
+    flags += ["--cuda-graph-backend-prefill", prefill, "--chunked-prefill-size", 32]
     path = write_model(tmp_path, GPU_SHAPED_COMPASS)
     with serving_compass(path, "float32", *flags, env=emulating()) as served:
         assert "our Triton kernels" in served.server.log
         assert_sees(
             served, f"{IMAGE} or {IMAGE}?", [picture(40, 16), picture(16, 24)], new_tokens=4
         )
+        assert_real_loop(served.server, "Decode", *["Prefill"] * (prefill != "disabled"))

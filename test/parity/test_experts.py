@@ -9,7 +9,7 @@ from harness.peers.llama import LlamaEngine
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import serve
 from support.checkpoints.rearranged import with_experts
-from support.emulated_gpu import emulating
+from support.emulated_gpu import assert_real_loop, emulating
 from support.models import BLOCKY_MOE, GPU_SHAPED, MOE, NORTH, WINDOW, soften, without, write_model
 from support.parity import (
     BFLOAT16_MEAN_ERROR,
@@ -90,6 +90,8 @@ def test_two_ranks_match_with_one_all_reduce_a_layer(tmp_path, device, groups):
         assert_parity(served, ask(served.server, [prompt(14)], 3, prompt_logprobs=True))
         assert_parity(served, ask(served.server, [prompt(9), prompt(5)], 1))
         assert count_all_reduces(served.server, prompt(4)) == config["num_hidden_layers"] + 1
+        if env:
+            assert_real_loop(served.server, "Prefill", "Decode")
 
 
 @slow

@@ -8,8 +8,7 @@ import re
 import pytest
 
 from harness.gpu.collectives import count_all_reduces
-from sglang_cohere.host.version import sglang_is_before_1_0
-from support.emulated_gpu import emulating
+from support.emulated_gpu import assert_real_loop, emulating
 from support.models import COMMAND_R, GPU_SHAPED, WINDOW, write_config, write_model
 from support.parity import ask, assert_parity, errors, prompt
 from support.servers import FIXED_POOLS, serving
@@ -34,11 +33,9 @@ def emulated(folder, backend, *flags, fault="", config=GPU_SHAPED):
 def served(request, tmp_path_factory):
     with emulated(tmp_path_factory.mktemp(request.param), request.param) as served:
         assert "our Triton kernels" in served.server.log
-        # SGLang 1.0 keeps aiter off the hybrid pool.
-        is_hybrid = request.param != "aiter" or sglang_is_before_1_0()
+        is_hybrid = request.param != "aiter"
         assert bool(served.server.memory_usage()["token_capacity_swa"]) == is_hybrid
-        is_shared = served.server.get("/server_info")["enable_unified_memory"]
-        assert is_shared == (is_hybrid and not sglang_is_before_1_0())
+        assert served.server.get("/server_info")["enable_unified_memory"] == is_hybrid
         yield served
 
 
@@ -52,6 +49,7 @@ def test_prefill_matches_past_the_window_and_fails_off_by_one(served):
 def test_decode_matches_across_the_window_and_fails_off_by_one(served):
     replies = ask(served.server, [prompt(WINDOW - 2), prompt(WINDOW - 1)], 6)
     assert_parity(served, replies)
+    assert_real_loop(served.server, "Prefill", "Decode")
     for window in (WINDOW - 1, WINDOW + 1):
         assert errors(served.reference_with(sliding_window=window), replies).max() > 0.1
 
@@ -72,9 +70,9 @@ def test_last_layer_runs_its_mlp_only_for_the_tokens_that_are_read(served, tmp_p
     served.server.text("/stop_profile", {})
     assert_parity(served, replies)
     events = json.loads(gzip.decompress(min(tmp_path.glob("*.gz")).read_bytes()))["traceEvents"]
-    shapes = [event["args"]["Input Dims"] for event in events if event["name"] == "aten::linear"]
+    shapes = [event["args"]["Input Dims"] for event in events if event["name"] == "aten::mm"]
     down_inputs = [x for x, *_ in shapes if x[1] == GPU_SHAPED["intermediate_size"]]
-    assert [tokens for tokens, _ in down_inputs] == [21, 1]
+    assert [tokens for tokens, _ in down_inputs] == [32, 1]  # A graph pads the prompt.
 
 
 def test_logprobs_of_a_prompts_end_match_beside_a_request_that_wants_none(served):
@@ -88,7 +86,7 @@ def test_logprobs_of_a_prompts_end_match_beside_a_request_that_wants_none(served
 
 @pytest.mark.parametrize(
     ("flags", "counts"),
-    [([], {"1", "2"}), pytest.param(["--bf16-gemm-backend", "torch"], set(), marks=slow)],
+    [([], {"1", "2", "16"}), pytest.param(["--bf16-gemm-backend", "torch"], set(), marks=slow)],
 )
 def test_our_product_serves_a_few_tokens_unless_another_is_named(
     tmp_path, monkeypatch, flags, counts
@@ -107,11 +105,10 @@ def drafted_replies(served):
 
 @pytest.mark.parametrize("backend", ["triton", *OTHERS])
 def test_verification_of_drafts_matches_past_the_window(tmp_path, backend):
-    if backend == "flashinfer" and sglang_is_before_1_0():
-        pytest.skip("refused on this SGLang, which test/host/test_backends.py checks")
     with emulated(tmp_path, backend, *NGRAM) as served:
         assert_parity(served, replies := drafted_replies(served))
         assert min(reply["spec_accept_length"] for reply in replies) >= 2
+        assert_real_loop(served.server, "Prefill", "Decode")
         assert ("do not branch" in served.server.log) == (backend not in ("fa3", "flashinfer"))
 
 
@@ -137,8 +134,9 @@ def eagle_flags(algorithm, draft):
     return [*flags, "--speculative-eagle-topk", 1]
 
 
-@slow
-@pytest.mark.parametrize(("algorithm", "suffix"), [("EAGLE", "Eagle"), ("EAGLE3", "Eagle3")])
+@pytest.mark.parametrize(
+    ("algorithm", "suffix"), [pytest.param("EAGLE", "Eagle", marks=slow), ("EAGLE3", "Eagle3")]
+)
 def test_eagle_draft_shares_our_tables_and_leaves_greedy_output_unchanged(
     tmp_path, algorithm, suffix
 ):
@@ -150,22 +148,24 @@ def test_eagle_draft_shares_our_tables_and_leaves_greedy_output_unchanged(
         "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]},
     }
     flags = eagle_flags(algorithm, write_config(tmp_path / "draft", draft))
-    with emulated(tmp_path, "triton", *flags, "--speculative-draft-load-format", "dummy") as served:
+    with emulated(tmp_path, "fa3", *flags, "--speculative-draft-load-format", "dummy") as served:
         (reply,) = ask(served.server, [prompt(12)], 6)
         assert reply["spec_verify_ct"] > 0
+        assert_real_loop(served.server, "Prefill", "Decode", "draft EAGLEDraft")
         assert_parity(served, [reply])
         tokens = [token for _, token, _ in reply["output_token_logprobs"]]
         assert served.reference.logprobs(prompt(12) + tokens)[11:-1].argmax(1).tolist() == tokens
 
 
-@slow
-def test_model_as_its_own_draft_has_every_token_accepted_past_the_window(tmp_path):
+@pytest.mark.parametrize("backend", ["fa3", pytest.param("triton", marks=slow)])
+def test_model_as_its_own_draft_has_every_token_accepted_past_the_window(tmp_path, backend):
     """SGLang hides the first token from a draft, so all layers slide and that token is far back."""
     config = {**GPU_SHAPED, "sliding_window_pattern": 4}
     flags = eagle_flags("STANDALONE", tmp_path / "model")
-    with emulated(tmp_path, "triton", *flags, config=config) as served:
+    with emulated(tmp_path, backend, *flags, config=config) as served:
         (reply,) = ask(served.server, [prompt(2 * WINDOW + 4)], 10)
         assert reply["spec_verify_ct"] == 3
+        assert_real_loop(served.server, "Prefill", "Decode", "draft EAGLEDraft")
         assert_parity(served, [reply])
 
 

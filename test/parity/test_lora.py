@@ -13,7 +13,7 @@ from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import StartError
 from support.checkpoints.exported import make_adapters, run_exporters
-from support.emulated_gpu import emulating
+from support.emulated_gpu import assert_real_loop, emulating
 from support.models import BLOCKY, COMMAND_R, GPU_SHAPED, MOE, soften, write_config, write_model
 from support.parity import INT4_MEAN_ERROR, ask, assert_parity, errors, prompt
 from support.servers import lora_flags, serving
@@ -151,10 +151,13 @@ def test_adapter_over_int4(tmp_path):
 
 def test_adapters_wrap_the_plain_block_between_our_triton_kernels(tmp_path):
     path = make_adapters(write_model(tmp_path / "model", GPU_SHAPED))
-    flags = [*lora_flags(path), "--attention-backend", "triton", "--skip-server-warmup"]
+    flags = [*lora_flags(path), "--attention-backend", "fa3", "--skip-server-warmup"]
+    flags += ["--chunked-prefill-size", 32]
     with serving(path, "float32", *flags, env=emulating()) as served:
         assert "our Triton kernels; SGLang's products" in served.server.log
-        assert_each_equals_its_merged_weights(served, NAMES[:4])
+        assert_each_equals_its_merged_weights(served, NAMES[:2])
+        assert_each_equals_its_merged_weights(served, NAMES[2:4])
+        assert_real_loop(served.server, "Prefill", "Decode")
 
 
 def test_all_target_modules_of_an_moe_model_leave_out_its_experts(tmp_path):

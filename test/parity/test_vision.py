@@ -13,7 +13,7 @@ from sglang_cohere.evals.pictures import data_url, picture, saved
 from sglang_cohere.evals.reference import Reference
 from support.checkpoints.exported import make_adapters
 from support.checkpoints.rearranged import with_tower
-from support.emulated_gpu import emulating
+from support.emulated_gpu import assert_real_loop, emulating
 from support.images import ask_about, assert_sees, image_errors
 from support.models import (
     AYA_VISION,
@@ -138,12 +138,18 @@ def test_vision_model_matches_on_two_ranks(tmp_path, flag):
         assert_sees(served, *TWO_IMAGES)
 
 
-@slow
-def test_vision_model_matches_on_sglangs_layers_as_on_a_gpu(tmp_path):
+@pytest.mark.parametrize(
+    ("backend", "ranks", "prefill"),
+    [pytest.param("triton", 2, "disabled", marks=slow), ("fa3", 1, "breakable")],
+)
+def test_vision_model_matches_on_sglangs_layers_as_on_a_gpu(tmp_path, backend, ranks, prefill):
+    """SGLang gives a vision model a prefill graph only when it is asked to."""
     path = write_model(tmp_path / "model", {**COMMAND_A_VISION, "text_config": GPU_SHAPED})
-    flags = ["--attention-backend", "triton", "--skip-server-warmup", "--tp-size", 2]
+    flags = ["--attention-backend", backend, "--skip-server-warmup", "--tp-size", ranks]
+    flags += ["--cuda-graph-backend-prefill", prefill, "--chunked-prefill-size", 32]
     with serving(path, "float32", *flags, env=emulating()) as served:
         assert_sees(served, "{}?", [picture(50, 20)])
+        assert_real_loop(served.server, "Decode", *["Prefill"] * (prefill != "disabled"))
 
 
 @slow

@@ -1,5 +1,6 @@
 """Small draft models, plain references for their logits, and a spy on a server's."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from sglang_cohere.evals.checkpoint import read_tensors
 from sglang_cohere.spec import SLIDING
+from support.emulated_gpu.graphs import kernel
 from support.models import without, write_config, write_model
 from support.parity import FLOAT32_LARGEST_ERROR, assert_parity
 
@@ -219,14 +221,20 @@ def start_spying(settings):
     from sglang_cohere.host.drafting.runner import DraftRunner
     from sglang_cohere.models.eagle import EagleCohereForCausalLM
 
+    @kernel
+    def save(logits):
+        folder = Path(settings["folder"])
+        name = f"{torch.distributed.get_rank()}-{len(list(folder.iterdir()))}"
+        # A graph's padding may be NaN.
+        torch.save(logits.nan_to_num(), folder / name)
+
     def watch(owner, name, logits_of):
         stock = getattr(getattr(owner, name), "stock", getattr(owner, name))
 
+        @functools.wraps(stock)
         def watched(model, *arguments, **keywords):
             result = stock(model, *arguments, **keywords)
-            folder = Path(settings["folder"])
-            name = f"{torch.distributed.get_rank()}-{len(list(folder.iterdir()))}"
-            torch.save(logits_of(model, result).clone(), folder / name)
+            save(logits_of(model, result))
             return result
 
         watched.stock = stock

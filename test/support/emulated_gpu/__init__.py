@@ -1,10 +1,12 @@
 """Runs SGLang's GPU attention backends in a real server on a CPU.
 
 Triton kernels, SGLang's and ours, run in Triton's interpreter. The libraries that SGLang hands
-its tables to are replaced by `libraries.py`.
+its tables to are replaced by `libraries.py`. As on a GPU, SGLang's graph runners
+(`graphs.py`) and its overlap loop are on by default.
 """
 
 import os
+import re
 from pathlib import Path
 
 _HERE = Path(__file__).parent
@@ -23,3 +25,9 @@ def emulating(fault=""):
         "SGLANG_SWA_EVICTION_INTERVAL": "4",
         "TRITON_INTERPRET": "1",
     }
+
+
+def assert_real_loop(server, *runners):
+    """The overlap loop serves, and these graph runners have replayed a graph."""
+    assert not server.get("/server_info")["disable_overlap_schedule"]
+    assert set(runners) <= set(re.findall(r"replayed by (.+)CudaGraphRunner", server.log))

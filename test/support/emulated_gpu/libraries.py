@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import torch
 
+from support.emulated_gpu.graphs import kernel
+
 
 def attend(q, k, v, scale, causal=True, left=-1, mask=None):
     """[token, head, dim] for one sequence. Also returns the log of each softmax's sum."""
@@ -20,7 +22,7 @@ def attend(q, k, v, scale, causal=True, left=-1, mask=None):
     scores = (torch.einsum("qhd,khd->qhk", q.float(), k) * scale).masked_fill(
         ~sees[:, None], -torch.inf
     )
-    weights = scores.softmax(-1).nan_to_num()
+    weights = scores.softmax(-1).masked_fill(~sees[:, None], 0)
     return torch.einsum("qhk,khd->qhd", weights, v).to(q.dtype), scores.logsumexp(-1)
 
 
@@ -33,6 +35,9 @@ def attend_to_pages(q, starts, k, v, tables, lengths, scale, causal=True, left=-
         keys, values = (x[pages].flatten(0, 1)[:length] for x in (k, v))
         mask = masks and masks[index].view(end - first, length)
         results.append(attend(q[first:end], keys, values, scale, causal, left, mask))
+    # A kernel's result has a row for every query, also for those in no sequence.
+    spare = q[int(starts[-1]) :]
+    results.append((torch.zeros_like(spare), torch.zeros(spare.shape[:2])))
     return tuple(map(torch.cat, zip(*results, strict=True)))
 
 
@@ -55,6 +60,7 @@ class RaggedPrefill(FlashInferWrapper):
     def begin_forward(self, starts, *_, **__):
         self.starts = starts.clone()
 
+    @kernel
     def forward_return_lse(self, q, k, v, causal, sm_scale, window_left=-1, **_):
         rows = list(itertools.starmap(slice, itertools.pairwise(self.starts.tolist())))
         results = [attend(q[r], k[r], v[r], sm_scale, causal, window_left) for r in rows]
@@ -70,6 +76,7 @@ class PagedPrefill(FlashInferWrapper):
         sizes = (starts.diff() * self.lengths).tolist()
         self.masks = None if custom_mask is None else custom_mask[: sum(sizes)].bool().split(sizes)
 
+    @kernel
     def forward_return_lse(self, q, cache, sm_scale, causal=False, window_left=-1, **_):
         k, v = (x.view(-1, 1, *x.shape[-2:]) for x in cache)
         paged = (k, v, self.tables, self.lengths)
@@ -81,6 +88,7 @@ class PagedDecode(PagedPrefill):
         super().begin_forward(torch.arange(len(key_starts)), key_starts, slots)
 
 
+@kernel
 def flash_attn_with_kvcache(
     q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, causal, **options
 ):
@@ -90,6 +98,7 @@ def flash_attn_with_kvcache(
     return (result, lse.T) if options.get("return_softmax_lse") else result
 
 
+@kernel
 def trtllm_attention(query, kv_cache, block_tables, seq_lens, bmm1_scale, window_left, **options):
     starts = options.get("cum_seq_lens_q")
     if starts is None:
@@ -100,6 +109,7 @@ def trtllm_attention(query, kv_cache, block_tables, seq_lens, bmm1_scale, window
     return result if options.get("out") is None else options["out"].copy_(result)
 
 
+@kernel
 def unified_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **options):
     paged = (k, v, block_table, seqused_k)
     left = options["window_size"][0]
@@ -111,7 +121,7 @@ FLASHINFER = {
     "BatchPrefillWithPagedKVCacheWrapper": PagedPrefill,
     "BatchPrefillWithRaggedKVCacheWrapper": RaggedPrefill,
     "_safe_merge_state": merge_state,
-    "fast_decode_plan": None,
+    "fast_decode_plan": PagedDecode.begin_forward,
 }
 FLASH_ATTENTION = {
     "flash_attn_with_kvcache": flash_attn_with_kvcache,

@@ -1,6 +1,6 @@
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
-from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
+from sglang.srt.platforms.interface import PlatformCapabilities, PlatformEnum, SRTPlatform
 
 from sglang_cohere.host.attaching import attach
 from sglang_cohere.host.manifest import Need, hooks_for
@@ -10,10 +10,23 @@ class EmulatedGpu(CpuDeviceMixin, SRTPlatform):
     """Our CPU defaults, without our CPU's attention, sampler or speculation."""
 
     _enum = PlatformEnum.OOT
+    capabilities = PlatformCapabilities(graph_capture=True)
 
     def __init__(self):
         super().__init__()
-        attach(hook for hook in hooks_for(Need.CPU) if hook.function.startswith("cpu.defaults:"))
+        defaults = [h for h in hooks_for(Need.CPU) if h.function.startswith("cpu.defaults:")]
+        attach(hook for hook in defaults if hook.target != "handle_cpu_backends")
+
+    def get_graph_runner_cls(self):
+        from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
+
+        return DecodeCudaGraphRunner
+
+    def get_speculative_graph_runner_cls(self, algorithm, phase):
+        from sglang.srt.speculative import eagle_worker_v2 as eagle
+
+        drafts = phase == "draft_decode"
+        return eagle.EAGLEDraftCudaGraphRunner if drafts else eagle.EAGLEDraftExtendCudaGraphRunner
 
     def get_default_attention_backend(self):
         return "triton"

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from sglang_cohere import plugin
-from support.emulated_gpu import libraries
+from support.emulated_gpu import graphs, libraries
 from support.emulated_gpu.corpus import BranchingCorpus
 
 _ATTENTION = "sglang.srt.layers.attention"
@@ -30,6 +30,11 @@ def register():
         plugin.register()
     FAULTS[os.environ["EMULATED_FAULT"]]()
     register_resolution_hook("handle_attention_backend_compatibility")(_as_on_blackwell)
+    register_resolution_hook("handle_missing_default_values")(_default_to_few_graphs)
+    _fill("sglang.srt.arg_groups.speculative_hook", _disable_overlap_schedule_for_cpu=id)
+    _fill(
+        "sglang.srt.model_executor.cuda_graph_config", default_prefill_backend=lambda: "breakable"
+    )
     scheduler = "sglang.srt.managers.scheduler.Scheduler"
     HookRegistry.register(f"{scheduler}.__init__", _replace_libraries, HookType.BEFORE)
 
@@ -40,10 +45,28 @@ def _as_on_blackwell(server_args, previous):
         previous(server_args)
 
 
+def _default_to_few_graphs(server_args, previous):
+    """Each graph costs three passes in the interpreter. These sizes leave most batches padded."""
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    from sglang_cohere.host.cpu.defaults import _declare_unset
+
+    _declare_unset(
+        server_args,
+        attention_backend="triton",
+        cuda_graph_bs_decode=[1, 3],
+        cuda_graph_bs_prefill=[16, 32],
+        mem_fraction_static=0.95,
+    )
+    declare_resolution(server_args, __name__, sleep_on_idle=True)
+    previous(server_args)
+
+
 def _replace_libraries(*_, **__):
-    from sglang.srt.runtime_context import attention_backends, get_parallel, get_spec
+    from sglang.srt.runtime_context import attention_backends, get_spec
 
     _OnCpu().__enter__()
+    graphs.install()
     backend = attention_backends()[1]
     _fill(
         "sglang.srt.mem_cache.kv_cache_configurator", reject_out_of_tree_path=lambda *_, **__: None
@@ -63,17 +86,15 @@ def _replace_libraries(*_, **__):
         _fill(f"{_ATTENTION}.attention_registry", get_device_capability=lambda: (9, 0))
     if backend == "aiter":
         _fill(f"{_ATTENTION}.aiter_backend", **libraries.AITER)
-        _fill("torch.cuda", is_current_stream_capturing=lambda: False)
     # A CPU's streams do nothing, but the code that forks and joins them runs.
-    _fill(
-        "sglang_cohere.host.model.side_stream",
-        is_cuda=lambda: True,
-        get_is_capture_mode=lambda: True,
-    )
+    _fill("sglang_cohere.host.model.side_stream", is_cuda=lambda: True)
+    # LoRA then runs on SGLang's Triton kernels, and not on our CPU's backend.
+    _fill("sglang_cohere.host.model.served", get_device=lambda: SimpleNamespace(device="cuda"))
+    _fill("sglang.kernels.ops.lora.dense.lora_tuning_config", get_device_name=lambda: "none")
+    _fill("sglang_cohere.host.scheduler.non_finite", _is_known_finite=lambda _: False)
     if os.environ.get("EMULATED_HOPPER"):
         _use_our_products()
-    if get_parallel().moe_ep_size > 1:
-        _skip_other_ranks_experts()
+    _run_experts_as_a_gpu_does()
     if get_spec().speculative_algorithm:
         # These have Triton forms, which SGLang takes on Intel's GPUs.
         _fill(f"{_SPECULATION}.spec_tree", _is_xpu=True)
@@ -85,12 +106,13 @@ def _replace_libraries(*_, **__):
         _fill("sglang.srt.speculative.ngram_worker", NgramCorpus=BranchingCorpus)
 
 
-def _skip_other_ranks_experts():
-    """SGLang numbers them -1, which its GPU kernels skip and its PyTorch form does not."""
+def _run_experts_as_a_gpu_does():
+    """SGLang's PyTorch form waits for its routing, and does not skip another rank's experts."""
     from sglang.srt.layers.moe import fused_moe_native
 
     stock = fused_moe_native.moe_forward_native
 
+    @graphs.kernel
     def forward(layer, x, routing, *others):
         ids = routing.topk_ids
         weights = routing.topk_weights
@@ -140,17 +162,6 @@ def _break_rotary():
     heads.prepare_heads = lambda *arguments: 1.001 * right(*arguments)
 
 
-def _call_as_a_prefill_graph():
-    """It replays a text model's inner module on the batch, whatever the outer one passes."""
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-    def forward(stock, model, input_ids, positions, batch, *others):
-        return stock(model, input_ids, positions, batch, *others * batch.forward_mode.is_decode())
-
-    inner = "sglang_cohere.models.cohere2.CohereModel.forward"
-    HookRegistry.register(inner, forward, HookType.AROUND)
-
-
 def _use_our_products():
     """As in a graph on an H100. The interpreter is too slow to do so in every test."""
 
@@ -161,13 +172,12 @@ def _use_our_products():
         return product.multiply(x, weight)
 
     _fill("sglang_cohere.host.model.runtime", product_pays=lambda *_: True)
-    _fill("sglang_cohere.layers.linear", get_is_capture_mode=lambda: True, multiply=multiply)
+    _fill("sglang_cohere.layers.linear", multiply=multiply)
 
 
 FAULTS = {
     "": lambda: None,
     "no window in decode": lambda: _tell_triton_decode(400),
-    "prefill graph": _call_as_a_prefill_graph,
     "short window in decode": lambda: _tell_triton_decode(None),
     "trees": _allow_trees,
     "wrong kernel": _break_rotary,

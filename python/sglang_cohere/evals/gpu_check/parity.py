@@ -153,7 +153,5 @@ def _what_served(server: Server) -> list[Check]:
     kernels = Check.that(
         "our class and kernels", "our Triton kernels" in server.log, *complaints[:1]
     )
-    if device.is_rehearsal():
-        return [kernels, Check("CUDA graphs", "skipped", "there is no GPU")]
-    replayed = any("Decode batch" in line and "cuda graph: True" in line for line in lines)
+    replayed = any("Decode batch" in line and " graph: True" in line for line in lines)
     return [kernels, Check.that("CUDA graphs", replayed, "" if replayed else "none was replayed")]

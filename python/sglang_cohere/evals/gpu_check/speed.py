@@ -42,8 +42,9 @@ _MIN_BANDWIDTH = 0.8
 _WEIGHT_SHARE = 0.75
 _WEIGHT_SHARE_BESIDE_LONG_REQUESTS = 0.5
 _MADE_UP = ["--load-format", "dummy", "--skip-server-warmup", "--chunked-prefill-size", _CHUNK]
-_TIMED = ["--max-total-tokens", 49152, "--cuda-graph-bs-decode", 1, 16, 64]
-_TIMED += ["--cuda-graph-bs-prefill", 128, 512, 1024, 2048, _CHUNK]
+_TIMED = ["--max-total-tokens", 49152]
+_GRAPHS = ["--cuda-graph-bs-decode", 1, 16, 64]
+_GRAPHS += ["--cuda-graph-bs-prefill", 128, 512, 1024, 2048, _CHUNK]
 
 
 def command_r7b(folder: Path, flags: list[str]) -> Outcome:
@@ -75,7 +76,7 @@ def _compare(folder: Path, flags: list[str], config: Mapping[str, Any], goal: fl
     model = _write(folder, config)
     bandwidth = device.bandwidth()
     torch.cuda.empty_cache()
-    own = [*_MADE_UP, *_TIMED, *flags]
+    own = [*_MADE_UP, *_TIMED, *(() if device.is_rehearsal() else _GRAPHS), *flags]
     with serve(model, *own, start_seconds=None) as server:
         if OUR_BANNER not in server.log:
             raise RuntimeError("SGLang's own class serves where ours should.")
