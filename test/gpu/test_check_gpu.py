@@ -52,17 +52,23 @@ def test_step_passes_and_claims_no_speed_without_a_gpu(emulated, tmp_path, step)
     if STEPS[step].startswith("speed"):
         assert set(results.values()) == {"skipped"}
     else:
-        assert results.pop("CUDA graphs") == "skipped"
         assert set(results.values()) == {"passed"}
-        assert {"mixed batch", "reused slots"} <= results.keys()
+        assert step == "far-key" or {"mixed batch", "reused slots"} <= results.keys()
 
 
 def test_eagle_head_drafts_right_from_a_prefill_graph_and_a_token_map(emulated, tmp_path):
-    emulated("prefill graph")
+    emulated()
     torch.save(list(range(511, 2, -1)), tmp_path / "map.pt")
     flags = ["--speculative-token-map", str(tmp_path / "map.pt")]
     results = results_of(run_step("eagle", tmp_path, [*FLAGS, *flags]))
     assert results["drafts"] == results["decode past the window"] == "passed"
+
+
+@pytest.mark.slow
+def test_far_key_is_lost_where_no_layer_sees_past_the_window(emulated, tmp_path):
+    emulated()
+    flags = ["--json-model-override-args", '{"sliding_window_pattern": 3}']
+    assert results_of(run_step("far-key", tmp_path, [*FLAGS, *flags])) == {"found": "failed"}
 
 
 @pytest.mark.slow

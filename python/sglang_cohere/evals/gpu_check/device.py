@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
+
+from sglang_cohere.cpu.container import free_memory
 
 _PROBE_BYTES = 2**30
 _PROBE_ROUNDS = 10
@@ -32,7 +33,7 @@ def describe() -> dict[str, Any]:
 
 
 def free_bytes() -> int:
-    return psutil.virtual_memory().available if is_rehearsal() else torch.cuda.mem_get_info()[0]
+    return free_memory() if is_rehearsal() else torch.cuda.mem_get_info()[0]
 
 
 def bandwidth() -> float:

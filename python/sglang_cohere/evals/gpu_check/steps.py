@@ -23,6 +23,7 @@ STEPS = {
     "fp8": "parity:fp8",
     "ngram": "parity:ngram",
     "eagle": "parity:eagle",
+    "far-key": "far_key:far_key",
     "r7b-speed": "speed:command_r7b",
     "32k-requests": "speed:long_contexts",
     "north-speed": "speed:north",

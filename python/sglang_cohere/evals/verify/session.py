@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
+from sglang_cohere.cpu.container import free_memory
 from sglang_cohere.evals.client import Client, RequestError
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.reference_config import reference_config, window_of
@@ -114,7 +114,7 @@ def _reference_dtype(config: Any, device: str) -> torch.dtype:
 
     with torch.device("meta"):
         weights = AutoModel.from_config(config).num_parameters()
-    free = psutil.virtual_memory().available
+    free = free_memory()
     if device != "cpu":
         free = torch.cuda.mem_get_info()[0] * (torch.cuda.device_count() if device == "auto" else 1)
     for dtype in (torch.float32, torch.bfloat16):
