@@ -1,91 +1,140 @@
-"""A request whose logits are not finite fails alone, and says why."""
+"""A request whose logits are not finite fails alone and says why, in every mode of serving."""
 
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace as Fields
 
 import pytest
 import torch
 
 from sglang_cohere.evals.client import RequestError
-from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.weights.names import EMBEDDING
+from support.drafts import draft_flags
 from support.emulated_gpu import emulating
 from support.models import GPU_SHAPED, write_model
 from support.parity import ask, assert_parity
-from support.servers import serving
+from support.servers import CHUNK, serving
 
 BROKEN = 7
-ON_GPU = ["--attention-backend", "triton", "--skip-server-warmup"]
+AVOIDING_IT = {"logit_bias": {str(BROKEN): -1000}}
+SOUND = list(range(20, 32))
+NGRAM = ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", 5]
+# The model is its own draft, so it often proposes the broken token.
+OWN_DRAFT = draft_flags("STANDALONE", ".")
+MODES = {
+    "cpu": [],
+    "cpu, n-grams": NGRAM,
+    "cpu, a draft model": OWN_DRAFT,
+    "cpu, stages": ["--pp-size", 2],
+    "fa3": [],
+    "fa3, a draft model": OWN_DRAFT,
+    "fa3, a tree of n-grams": NGRAM,
+    "fa3, no overlap": ["--disable-overlap-schedule"],
+    "fa3, stages": ["--pp-size", 2],
+    "triton, mixed batches": ["--enable-mixed-chunk"],
+}
+IN_CI = ("cpu, a draft model", "cpu, stages", "fa3")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("emulated gpu", marks=pytest.mark.slow)])
-def test_token_whose_embedding_is_nan_fails_only_the_requests_that_hold_it(tmp_path, device):
-    config = {**(SMALL if device == "cpu" else GPU_SHAPED), "tie_word_embeddings": False}
-    path = write_model(tmp_path, config, lambda t: t[EMBEDDING][BROKEN].fill_(torch.nan))
-    flags, env = ([], None) if device == "cpu" else (ON_GPU, emulating())
-    sound = list(range(20, 32))
-    with serving(path, "float32", *flags, env=env) as served, ThreadPoolExecutor(1) as pool:
-        # These come first, so that theirs would be the copy of the sound prefix that is cached.
-        score = {
-            "query": [*sound[:6], BROKEN],
-            "items": [[8]],
-            "label_token_ids": [9],
-            "model": "m",
-        }
-        for route, body in (("/v1/score", score), ("/generate", {"input_ids": [*sound, BROKEN]})):
-            with pytest.raises(RequestError, match=r"400.*not finite"):
-                served.server.post(route, body)
-            assert_parity(served, ask(served.server, [sound], 2))
-            served.server.flush_cache()
-        other = pool.submit(ask, served.server, [sound], 10)
-        for settings in ({"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}):
-            body = {"input_ids": [*sound, BROKEN, 9], "sampling_params": settings}
-            with pytest.raises(RequestError, match=r"400.*not finite"):
-                served.server.post("/generate", body)
-        assert_parity(served, other.result())
-        # The sound prefix is still cached, and the slots that held a NaN are used again.
-        assert_parity(served, ask(served.server, [[*sound, 8, 9]]))
-        served.server.text("/flush_cache")
-        assert_parity(served, ask(served.server, [sound[:3]], 20))
+def spoil(tensors):
+    """The token's embedding is NaN, and the model likes to write it."""
+    tensors[EMBEDDING][BROKEN] = torch.nan
+    tensors["lm_head.weight"][BROKEN] *= 30
 
 
-@pytest.fixture
-def overlapping(monkeypatch):
-    """A step of two requests, the second broken. Overlap itself takes a GPU's streams."""
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
-
-    from sglang_cohere.host.scheduler import non_finite
-
-    monkeypatch.setattr(non_finite, "get_schedule", lambda: Fields(disable_overlap_schedule=False))
-    monkeypatch.setattr(non_finite, "get_parallel", lambda: Fields(pp_size=1))
-    output = Fields(next_token_logits=torch.tensor([[0, 1, -torch.inf], [0, torch.nan, -2]]))
-    batch = Fields(forward_mode=ForwardMode.EXTEND, is_prefill_only=False)
-    batch.reqs = [Fields(skip_radix_cache_insert=False) for _ in range(2)]
-    batch.model_config = Fields(vocab_size=3)
-    return non_finite, Fields(logits_output=output, copy_done=None), batch
-
-
-@pytest.mark.parametrize("beside_a_grammar", [False, True])
-def test_overlapping_scheduler_gets_a_real_token_first_and_the_mark_later(
-    overlapping, beside_a_grammar
-):
-    guard, result, batch = overlapping
-    result.next_token_ids = tokens = guard.sample_finite(
-        lambda _, output: output.next_token_logits.argmax(-1), batch, result.logits_output
-    )
-    if beside_a_grammar:
-        guard.mark_tokens(None, result, batch)
-        assert result.next_token_ids.tolist() == [1, 3]
-    guard.mark_broken_rows(batch, batch, result)
-    assert tokens.tolist() == [1, 0]
-    assert result.next_token_ids.tolist() == [1, 3]
-    assert [request.skip_radix_cache_insert for request in batch.reqs] == [False, True]
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(mode, marks=[pytest.mark.slow] * (mode not in IN_CI)) for mode in MODES],
+)
+def served(request, tmp_path_factory):
+    # With a wide window, any prefix of a cached prompt can be shared.
+    config = {**GPU_SHAPED, "tie_word_embeddings": False, "sliding_window": 64}
+    path = write_model(tmp_path_factory.mktemp("broken"), config, spoil)
+    flags = [path if flag == "." else flag for flag in MODES[request.param]]
+    flags += ["--chunked-prefill-size", CHUNK, "--max-running-requests", 3, "--skip-server-warmup"]
+    backend = request.param.split(",")[0]
+    flags += [] if backend == "cpu" else ["--attention-backend", backend]
+    with serving(path, "float32", *flags, env=None if backend == "cpu" else emulating()) as served:
+        yield served
 
 
-def test_scored_batch_is_judged_by_its_own_logits_after_the_next_step_has_run(overlapping):
-    guard, result, batch = overlapping
-    batch.is_prefill_only = True
-    guard.note_unsampled_peaks(result, None, batch)
-    result.logits_output.next_token_logits.copy_(torch.tensor([[torch.nan], [0]]))
-    guard.mark_broken_rows(batch, batch, result)
-    assert [request.skip_radix_cache_insert for request in batch.reqs] == [False, True]
+def write(served, prompt, count, **settings):
+    settings = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True, **settings}
+    body = {"input_ids": prompt, "sampling_params": settings}
+    return served.server.post("/generate", body)["output_ids"]
+
+
+def greedy(served, prompt, count, avoiding=True):
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + count and tokens[-1] != BROKEN:
+        logprobs = served.reference.logprobs(tokens)[-1]
+        logprobs[BROKEN] -= 1000 * avoiding
+        tokens.append(int(logprobs.argmax()))
+    return tokens[len(prompt) :]
+
+
+def refusal():
+    return pytest.raises(RequestError, match=r"400.*not finite")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 0.7, "top_p": 0.9}, {"max_new_tokens": 0}, {"regex": "[a-z]{9}"}],
+    ids=["greedy", "sampled", "only read", "a grammar"],
+)
+def test_prompt_that_holds_the_token_fails(served, settings):
+    with refusal():
+        write(served, [*SOUND, BROKEN, 9], 1, **settings)
+
+
+@pytest.mark.parametrize("item", [[BROKEN], [BROKEN, 8]])
+def test_score_fails(served, item):
+    body = {"query": [30], "items": [item], "label_token_ids": [9, 10], "model": "m"}
+    with refusal():
+        served.server.post("/v1/score", {**body, "apply_softmax": True})
+    assert_parity(served, ask(served.server, [[30, 8]], 1))
+
+
+def test_reply_fails_only_if_it_goes_on_after_the_token(served):
+    replies = ((SOUND[:n], greedy(served, SOUND[:n], 9, avoiding=False)) for n in range(1, 13))
+    prompt, reply = next(pair for pair in replies if 1 < len(pair[1]) < 9)
+    assert write(served, prompt, len(reply)) == reply
+    for more in (1, 5):
+        with refusal():
+            write(served, prompt, len(reply) + more)
+    # A draft of the token is now rejected, and must do no harm.
+    assert write(served, prompt, 9, **AVOIDING_IT) == greedy(served, prompt, 9)
+
+
+@pytest.mark.parametrize("count", [0, 3], ids=["only read", "sampled"])
+def test_tokens_before_it_are_right_in_the_prefix_cache(served, count):
+    """The prompt's first chunk is cached before anything is known of its logits."""
+    served.server.flush_cache()
+    with refusal():
+        write(served, [*SOUND, BROKEN, *range(40, 40 + 2 * CHUNK)], count)
+    (reply,) = ask(served.server, [[*SOUND, 8, 9]], 1)
+    assert reply["cached_tokens"] > 0
+    assert_parity(served, [reply])
+
+
+@pytest.mark.parametrize("grammar", [{}, {"regex": "[a-z]{12}"}], ids=["plain", "a grammar"])
+def test_others_in_its_batches_write_what_they_write_alone(served, grammar):
+    served.server.flush_cache()  # They then take slots that have held a NaN.
+    alone = write(served, SOUND, 12, **AVOIDING_IT, **grammar)
+    assert grammar or alone == greedy(served, SOUND, 12)
+    with ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(write, served, SOUND, 12, **AVOIDING_IT, **grammar)
+        while not beside.done():
+            with refusal():
+                write(served, SOUND[:3], 4, logit_bias={str(BROKEN): 1000})
+    assert beside.result() == alone
+
+
+def test_logprobs_of_named_tokens_come_with_every_new_token(served):
+    body = {"input_ids": SOUND, "return_logprob": True, "token_ids_logprob": [9]}
+    body["sampling_params"] = {"max_new_tokens": 4, "temperature": 0, **AVOIDING_IT}
+    reply = served.server.post("/generate", body)
+    found = [row[0] for row in reply["meta_info"]["output_token_ids_logprobs"]]
+    logits = served.reference.logprobs(SOUND + reply["output_ids"])[len(SOUND) - 1 : -1]
+    logits[:, BROKEN] -= 1000
+    assert [token for _, token, _ in found] == [9] * 4
+    expected = logits.log_softmax(-1)[:, 9].tolist()
+    assert [logprob for logprob, *_ in found] == pytest.approx(expected, abs=1e-3)

@@ -61,6 +61,7 @@ _MANAGER = "managers.tokenizer_manager.TokenizerManager"
 _MESSAGES = "entrypoints.anthropic.serving.AnthropicServing"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses"
+_STAGES = "managers.scheduler_pp_mixin.SchedulerPPMixin"
 _TEXT_CONFIG = "hf_transformers.common.get_hf_text_config(config)"
 _TOKENIZER_FIXES = "hf_transformers.tokenizer._apply_post_load_fixes()"
 _TOKENIZER = "hf_transformers.tokenizer._fix_v5_tokenizer_components"
@@ -97,6 +98,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "launch.config:settle_config"),
         Hook("around", f"{_CONFIG}._verify_quantization(self)",
              "launch.quantization:choose_quantization"),
+        Hook("after", "arg_groups.model_override_base.get_default_attn_backend"
+             "(server_args, use_mla_backend, model_config)", "launch.arguments:avoid_aiter"),
         Hook("around", "model_loader.utils.get_model_architecture(model_config)",
              "launch.registry:choose_model"),
         Hook("around", "managers.multimodal_processor.get_mm_processor_cls(hf_config)",
@@ -139,15 +142,15 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "scheduler.shared_pool:report_bytes", ">=1"),
         Hook("after", "managers.schedule_batch.ScheduleBatch.prepare_for_extend(self)",
              "scheduler.embeddings:place_embeddings"),
-        Hook("around", "model_executor.model_runner.ModelRunner.sample(self, logits_output)",
-             "scheduler.non_finite:sample_finite"),
         Hook("after", "model_executor.model_runner.ModelRunner.forward(self, forward_batch)",
-             "scheduler.non_finite:note_unsampled_peaks"),
+             "scheduler.non_finite:note_peaks"),
         Hook("before", "managers.scheduler_components.batch_result_processor"
-             ".SchedulerBatchResultProcessor.resolve_output_ids(self, result, batch)",
-             "scheduler.non_finite:mark_tokens", ">=1"),
-        Hook("before", f"{_SCHEDULER}.process_batch_result(self, batch, result)",
-             "scheduler.non_finite:mark_broken_rows"),
+             ".SchedulerBatchResultProcessor.snapshot_auxiliary_output_starts(batch, result)",
+             "scheduler.non_finite:end_broken_requests"),
+        Hook("after", f"{_STAGES}._pp_prepare_tensor_dict(self, result)",
+             "scheduler.non_finite:send_peaks"),
+        Hook("after", f"{_STAGES}._pp_prep_batch_result(self, batch, mb_metadata, pp_outputs)",
+             "scheduler.non_finite:receive_peaks"),
         Hook("after", f"{_SCHEDULER}.init_request_dispatcher(self)",
              "scheduler.control:survive_control_errors"),
         Hook("around", "constrained.xgrammar_backend.XGrammarGrammarBackend.reset(self)",
@@ -220,6 +223,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "scheduler.lora:keep_adaptable"),
         Hook("around", "lora.lora_config.LoRAConfig.get_lora_config(self)",
              "scheduler.lora:read_config"),
+        Hook("around", "lora.lora_manager.LoRAManager.load_lora_adapter_from_tensors"
+             "(self, lora_ref, tensors, config_dict)", "scheduler.lora:load_from_tensors"),
         Hook("before", "lora.lora.LoRAAdapter._normalize_weights(self)",
              "scheduler.lora:check_adapter"),
         Hook("before", "lora.mem_pool.LoRAMemoryPool.load_lora_weight_to_buffer"

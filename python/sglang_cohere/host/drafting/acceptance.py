@@ -16,13 +16,13 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from torch import Tensor
 
 from sglang_cohere.host.drafting.chain import Chain
+from sglang_cohere.host.scheduler.non_finite import Peaks, peaks_of
 from sglang_cohere.host.version import sglang_is_before_1_0
 
 _LOGPROB_LISTS = (
     "next_token_top_logprobs_val",
     "next_token_top_logprobs_idx",
     "next_token_token_ids_logprobs_val",
-    "next_token_token_ids_logprobs_idx",
 )
 
 
@@ -56,8 +56,11 @@ def accept(runner: Any, forward_batch: Any, output: Any, chains: Sequence[Chain]
 
     all_tokens, outputs, all_rows = zip(*steps, strict=True)
     merged = _merge_logprobs(outputs)
+    rows = torch.stack(all_rows, dim=1).flatten()
     if output.hidden_states is not None:
-        merged.hidden_states = output.hidden_states[torch.stack(all_rows, dim=1).flatten()]
+        merged.hidden_states = output.hidden_states[rows]
+    if peaks := peaks_of(output):
+        merged.peaks = Peaks(peaks.table[:, rows])
     return Accepted(torch.stack(all_tokens, dim=1).flatten(), merged, len(steps))
 
 
@@ -100,4 +103,7 @@ def _merge_logprobs(steps: Sequence[Any]) -> Any:
         if getattr(merged, name):
             by_request = zip(*(getattr(step, name) for step in steps), strict=True)
             setattr(merged, name, [torch.as_tensor(row) for rows in by_request for row in rows])
+    if named := merged.next_token_token_ids_logprobs_idx:
+        # SGLang turns the others into lists, but sends these to the client as they are.
+        merged.next_token_token_ids_logprobs_idx = [ids for ids in named for _ in steps]
     return merged

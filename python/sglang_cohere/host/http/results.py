@@ -8,8 +8,7 @@ from typing import Any
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.http.batch_checks import listed
 
-# SGLang's finish reason for a token outside the vocabulary, which `non_finite.py` gives it.
-_OUTSIDE_VOCABULARY = "NaN happened"
+_NOT_FINITE = "The model's logits for this request are not finite."
 _LOGPROB_KEYS = ("input_token_logprobs", "output_token_logprobs", "output_token_ids_logprobs")
 _GRAMMAR_FAILURE = "grammar"
 
@@ -17,7 +16,7 @@ _GRAMMAR_FAILURE = "grammar"
 def check_results(stock: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
     """Turns such a reply into an error that says why.
 
-    Why: SGLang ends the first as if it had stopped, with null scores, and the second with a 500.
+    Why: SGLang sends the first with null scores or a meaningless token, and the second as a 500.
     Remove when: SGLang aborts both with a 400.
     """
     results = stock(manager, *args, **kwargs)
@@ -31,7 +30,7 @@ async def _checked(results: Any, manager: Any) -> AsyncIterator[Any]:
         async with contextlib.aclosing(results):
             async for result in results:
                 if any(map(_is_not_finite, listed(result))):
-                    raise ValueError(_explanation(manager))
+                    raise ValueError(explain_not_finite(manager.model_config.dtype))
                 yield result
     except HTTPException as error:
         if _GRAMMAR_FAILURE in str(error.detail).lower():
@@ -44,7 +43,7 @@ def _is_not_finite(chunk: Any) -> bool:
     if not (ending := info.get("finish_reason")):
         return False
     numbers = [chunk.get("embedding"), *map(info.get, _LOGPROB_KEYS)]
-    return ending.get("matched") == _OUTSIDE_VOCABULARY or _holds_nan(numbers)
+    return _NOT_FINITE in (ending.get("message") or "") or _holds_nan(numbers)
 
 
 def _holds_nan(value: Any) -> bool:
@@ -53,8 +52,8 @@ def _holds_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 
-def _explanation(manager: Any) -> str:
+def explain_not_finite(dtype: Any) -> str:
     cause = "Its weights may be damaged, or the request's embeddings or penalties too large."
-    if str(manager.model_config.dtype) == "torch.float16":
+    if str(dtype) == "torch.float16":
         cause = "An activation may be too large for float16: start with --dtype bfloat16."
-    return f"The model's logits for this request are not finite. {cause}"
+    return f"{_NOT_FINITE} {cause}"

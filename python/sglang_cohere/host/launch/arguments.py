@@ -72,6 +72,18 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
     check_memory(flags, model_config, spec, on_our_cpu=set(backends) == {CPU_BACKEND})
 
 
+def avoid_aiter(backend: str, _server_args: Any, _uses_mla: bool, model_config: Any) -> str:
+    """Makes triton the default on AMD's GPUs, for a model with a sliding window.
+
+    Why: only aiter's unified kernel has a window, and it is known to lose keys far back.
+    Remove when: SGLang's `_hybrid_swa_memory_backend_disable` no longer names aiter.
+    """
+    config = model_config.hf_config
+    return (
+        "triton" if backend == "aiter" and is_ours(config) and spec_of(config).window else backend
+    )
+
+
 def _refuse_what_the_model_lacks(flags: Any) -> None:
     if flags.enable_torch_compile:
         raise ValueError(
@@ -139,6 +151,10 @@ def _keep_window(server_args: Any, backends: tuple[str, str]) -> None:
         _switch_on("SGLANG_FLASHINFER_USE_PAGED", "flashinfer's ragged prefill has no window")
     if "aiter" in backends:
         _switch_on("SGLANG_USE_AITER_UNIFIED_ATTN", "aiter's other decode kernel has no window")
+        logger.warning(
+            "SGLang reports that this kernel loses a key 32k tokens back. Drop the flag to get "
+            "triton, or run `sglang-cohere check-gpu --only far-key --attention-backend aiter`."
+        )
     if "torch_native" in backends:
         _drop_hybrid_pool(server_args, "torch_native reads wrong slots from the hybrid KV pool")
 

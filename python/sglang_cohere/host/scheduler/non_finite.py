@@ -1,91 +1,123 @@
 """Ends a request whose logits are not finite, and lets the rest of its batch go on.
 
-Such a request is given a token just outside the vocabulary. SGLang ends it for that on every rank
-and pipeline stage, and `http/results.py` tells the client why.
+Every forward pass makes its logits fit to sample, and notes which rows were not. That note goes
+with the result, and the scheduler reads it before it takes any token.
+
+A chunk may be in the prefix cache by then. That is safe, since attention keeps a NaN from the
+tokens before it: see `gpu.reference.confine`.
 """
 
-import itertools
 import math
-from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any
 
-from sglang.srt.runtime_context import get_parallel, get_schedule
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.req_types import FINISH_ABORT
 from torch import Tensor
+
+from sglang_cohere.host.http.results import explain_not_finite
 
 # As good as minus infinity beside a real logit, but a row of nothing else can still be sampled.
 _LOWEST_LOGIT = -1e4
+_RELAYED = "sglang_cohere_peaks"
 
 
-def sample_finite(
-    stock: Callable[..., Tensor], runner: Any, output: Any, *args: Any, **kwargs: Any
-) -> Tensor:
-    """Makes such a row fit for the sampler, and marks it. A GPU is not waited for.
+class Peaks:
+    """The largest logit of each row. Rows that verify drafts also have a position and a token."""
+
+    def __init__(self, table: Tensor) -> None:
+        """`table` is [1 or 3, row]. A GPU is not waited for until `broken` is asked."""
+        self.table = table
+        self._on_host = table.to("cpu", non_blocking=True)
+        self._copied = torch.get_device_module(table.device).Event()
+        self._copied.record()
+
+    def broken(self, requests: list[Any], result: Any) -> list[int]:
+        """The requests that would take a token from a row that is not finite."""
+        self._copied.synchronize()
+        peaks, *drafts = self._on_host.tolist()
+        rows = [row for row, peak in enumerate(peaks) if not math.isfinite(peak)]
+        if not rows or not drafts:
+            return rows
+        positions, tokens = drafts
+        width = len(peaks) // len(requests)
+        written = result.next_token_ids.view(len(requests), -1).tolist()
+        lengths = result.accept_lens.tolist()
+
+        def is_used(row: int) -> bool:
+            index = row // width
+            depth = int(positions[row] - positions[index * width])
+            wanted = requests[index].sampling_params.max_new_tokens - len(
+                requests[index].output_ids
+            )
+            is_on_path = not depth or written[index][depth - 1 : depth] == [tokens[row]]
+            return is_on_path and depth < min(lengths[index], wanted)
+
+        return [row // width for row in rows if is_used(row)]
+
+
+def note_peaks(result: Any, runner: Any, forward_batch: Any, *_: Any, **__: Any) -> None:
+    """Makes every row fit for a sampler, and keeps what it was.
 
     Why: a sampler stops the server at a NaN, or draws a token that means nothing.
-    Remove when: `ModelRunner.sample` aborts the requests of such rows.
+    Remove when: SGLang aborts the requests of such rows.
     """
-    logits = output.next_token_logits
-    peaks = logits.amax(-1)
-    if logits.is_cpu and all(map(math.isfinite, peaks.tolist())):
-        return stock(runner, output, *args, **kwargs)
-    logits.nan_to_num_(nan=0, posinf=0, neginf=_LOWEST_LOGIT)
-    tokens = stock(runner, output, *args, **kwargs)
-    if get_schedule().disable_overlap_schedule:
-        return tokens.masked_fill(~peaks.isfinite(), runner.model_config.vocab_size)
-    # The next step starts before this one's result is read, so it needs a real token.
-    output.peaks = peaks.to("cpu", non_blocking=True)
-    return tokens
-
-
-def note_unsampled_peaks(result: Any, _runner: Any, forward_batch: Any, *_: Any, **__: Any) -> None:
-    """Keeps each row's largest logit for a batch that is only scored.
-
-    Why: `sample_finite` never sees it, and the next step may write over a graph's logits.
-    Remove when: `sample_finite` goes.
-    """
-    # Only the last stage has logits, and all must cache alike.
-    if forward_batch.is_prefill_only and get_parallel().pp_size == 1:
-        output = result.logits_output
-        if (logits := getattr(output, "next_token_logits", None)) is not None:
-            overlaps = not get_schedule().disable_overlap_schedule
-            output.peaks = logits.amax(-1).to("cpu", non_blocking=overlaps)
-
-
-def mark_tokens(_processor: Any, result: Any, batch: Any) -> None:
-    """Marks the rows that an overlapping scheduler has sampled.
-
-    Why: beside a grammar, SGLang reads a step's tokens before it processes the result.
-    Remove when: `sample_finite` goes.
-    """
-    broken = _broken_rows(result)
-    if any(broken) and not batch.is_prefill_only:
-        result.next_token_ids = tokens = result.next_token_ids.to("cpu", copy=True)
-        tokens[broken] = batch.model_config.vocab_size
-
-
-def mark_broken_rows(scheduler: Any, batch: Any, result: Any) -> None:
-    """Marks those rows, and keeps their prompts out of the prefix cache.
-
-    Why: see `sample_finite`. Also, attention multiplies a later token's NaN by a weight of zero,
-    which spoils the tokens before it, and other requests would share those.
-    Remove when: `sample_finite` goes.
-    """
-    mark_tokens(scheduler, result, batch)
-    if not batch.forward_mode.is_extend() or batch.forward_mode.is_target_verify():
+    output = result.logits_output
+    # A draft's guesses are only verified, and its passes may lie inside a graph.
+    if runner.is_draft_worker or (logits := getattr(output, "next_token_logits", None)) is None:
         return
-    broken = _broken_rows(result)
-    tokens = getattr(result, "next_token_ids", None)
-    if not broken and isinstance(tokens, Tensor) and get_schedule().disable_overlap_schedule:
-        broken = (tokens == scheduler.model_config.vocab_size).tolist()
-    if len(broken) == len(batch.reqs):
-        for request in itertools.compress(batch.reqs, broken):
-            request.skip_radix_cache_insert = True
+    table = logits.amax(-1)[None]
+    if _is_known_finite(table):
+        return
+    logits.nan_to_num_(nan=0, posinf=0, neginf=_LOWEST_LOGIT)
+    if forward_batch.forward_mode.is_target_verify():
+        drafts = torch.stack([forward_batch.positions, forward_batch.input_ids])
+        table = torch.cat([table.float(), drafts[:, : len(logits)]])
+    output.peaks = Peaks(table)
 
 
-def _broken_rows(result: Any) -> list[bool]:
-    peaks = getattr(getattr(result, "logits_output", None), "peaks", None)
-    if peaks is None:
-        return []
-    if result.copy_done is not None:
-        result.copy_done.synchronize()
-    return [not math.isfinite(peak) for peak in peaks.tolist()]
+def end_broken_requests(_processor: Any, batch: Any, result: Any) -> None:
+    """Runs wherever the scheduler is about to read a step's tokens.
+
+    Why: see `note_peaks`.
+    Remove when: `note_peaks` goes.
+    """
+    if peaks := peaks_of(result.logits_output):
+        message = explain_not_finite(batch.model_config.dtype)
+        for index in peaks.broken(batch.reqs, result):
+            # Nothing is drawn after a prompt's earlier chunks.
+            if (request := batch.reqs[index]) is not batch.chunked_req:
+                request.request_finish(FINISH_ABORT(message, HTTPStatus.BAD_REQUEST))
+                # torch_native masks a key by adding to its score, which leaves a NaN.
+                request.skip_radix_cache_insert = True
+
+
+def send_peaks(tensors: dict[str, Any], _scheduler: Any, result: Any, *_: Any) -> None:
+    """Adds the peaks to what the last pipeline stage tells the others.
+
+    Why: only it has logits, and all stages must end the same requests.
+    Remove when: `note_peaks` goes.
+    """
+    if peaks := peaks_of(result.logits_output):
+        tensors[_RELAYED] = peaks.table
+
+
+def receive_peaks(result: Any, _scheduler: Any, _batch: Any, _step: Any, pp_outputs: Any) -> None:
+    """Puts them back on the result that each stage builds.
+
+    Why: see `send_peaks`.
+    Remove when: `note_peaks` goes.
+    """
+    if (table := pp_outputs.tensors.get(_RELAYED)) is not None:
+        result.logits_output = result.logits_output or LogitsProcessorOutput(next_token_logits=None)
+        result.logits_output.peaks = Peaks(table)
+
+
+def _is_known_finite(table: Tensor) -> bool:
+    """A GPU would have to be waited for."""
+    return table.is_cpu and math.isfinite(table.sum())
+
+
+def peaks_of(output: Any) -> Peaks | None:
+    return getattr(output, "peaks", None)
