@@ -9,8 +9,8 @@ from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.host.model.windows import window_arguments
 from sglang_cohere.host.scheduler.speculation import check_speculation
 from sglang_cohere.host.version import sglang_is_before_1_0
-from support.host.resolving import resolve
-from support.models import write_config
+from support.host.resolving import backend_on_amd, in_fresh_process, resolve
+from support.models import COMMAND_R, write_config
 
 NGRAM = ["--speculative-algorithm", "NGRAM"]
 
@@ -34,6 +34,19 @@ def test_flashinfer_is_paged_where_its_ragged_prefill_lacks_the_window(tmp_path)
 def test_aiter_uses_its_unified_kernel(tmp_path):
     resolved = resolve(write_config(tmp_path, SMALL), "--attention-backend", "aiter")
     assert resolved["environment"]["SGLANG_USE_AITER_UNIFIED_ATTN"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "backend"),
+    [
+        (SMALL, [], "triton"),
+        (SMALL, ["--attention-backend", "aiter"], "aiter"),
+        (COMMAND_R, [], "aiter"),
+    ],
+    ids=["a window", "named", "no window"],
+)
+def test_amds_gpus_get_triton_for_a_sliding_window(tmp_path, config, flags, backend):
+    assert in_fresh_process(backend_on_amd, str(write_config(tmp_path, config)), flags) == backend
 
 
 @pytest.mark.parametrize(

@@ -138,16 +138,13 @@ def test_impossible_plan_names_the_cause(tmp_path, config, flags, message):
         run(["plan", str(write_config(tmp_path, config)), "--memory", "80", *flags])
 
 
-def test_aiter_keeps_every_token_so_amds_default_fits_far_fewer(plan):
+def test_aiter_keeps_every_token_so_it_fits_far_fewer(plan):
     flags = ["--memory", 192, "--length", 32768]
-    default, triton = (
-        plan(COMMAND_R7B, *flags, "--attention-backend", b) for b in ("aiter", "triton")
-    )
-    assert plan(COMMAND_R7B, *flags)["requests_with_aiter"] == default["requests"]
-    assert triton["requests"] == 119
+    named = plan(COMMAND_R7B, *flags, "--attention-backend", "aiter")
+    assert plan(COMMAND_R7B, *flags)["requests"] == 119
     # Of 138 GiB, a request takes 1.39 with a sliding pool and 4 without.
-    assert default["requests"] == (99 if sglang_is_before_1_0() else 34)
-    assert "--attention-backend aiter" in " ".join(default["flags"])
+    assert named["requests"] == 34
+    assert "--attention-backend aiter" in " ".join(named["flags"])
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quantization", choices=QUANTISED_BITS, help="int8, int5 or int4 on a CPU, fp8 on a GPU")
     add("--weight-bits", type=_size, help="of a quantised checkpoint, scales included (its own)")
     add("--kv-cache-dtype", choices=("fp8_e4m3", "fp8_e5m2"))
-    add("--attention-backend", help="a GPU's. AMD's default, aiter, fits far fewer requests")
+    add("--attention-backend", help="a GPU's. aiter and torch_native fit far fewer requests")
     add("--reserve", type=_memory, help="GiB on each device for all but weights and KV cache")
     add("--json", action="store_true", help="print JSON instead of text")
 
@@ -43,9 +43,6 @@ def run(args: argparse.Namespace) -> int:
         gpus, memory = this_machine(args.cpu)
         args = _changed(args, memory=memory, cpu=not gpus)
     plan = make_plan(args)
-    if not args.cpu and not args.attention_backend:
-        on_amd = _changed(args, attention_backend="aiter")
-        plan["requests_with_aiter"] = make_plan(on_amd)["requests"]
     if not plan["requests"]:
         plan["instead"] = _find_one_that_fits(args, gpus, plan["length"])
     print(json.dumps(stamped("plan", plan), indent=2) if args.json else _as_text(plan))
@@ -91,11 +88,6 @@ def _as_text(plan: Mapping[str, Any]) -> str:
         lines.append("As many fit without the two --max flags below, and then more short ones do.")
     else:
         lines.append(f"Without the two --max flags below, {plan['requests_by_default']:,} fit.")
-    if (with_aiter := plan.get("requests_with_aiter", plan["requests"])) < plan["requests"]:
-        lines.append(
-            f"On AMD's GPUs that needs --attention-backend triton. Their default, aiter, fits "
-            f"{with_aiter:,}."
-        )
     return "\n".join([*lines, "", f"python -m sglang.launch_server {shlex.join(plan['flags'])}"])
 
 

@@ -7,6 +7,7 @@ import pickle
 import pkgutil
 import time
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["sglang.launch_server", "sglang.srt.entrypoints.engine"])
@@ -104,6 +105,16 @@ def sglangs_fraction(path, gibibytes, flags):
     memory_hook.get_device_memory_capacity = lambda *_: gibibytes * 1024
     cpu_defaults._MEM_FRACTION = None
     return resolving_view(resolved_arguments(path, flags)).mem_fraction_static
+
+
+def backend_on_amd(path, flags):
+    """SGLang's own choice, where the platform's default is that of AMD's GPUs."""
+    from sglang_cohere.host.cpu import defaults, platform
+
+    defaults.CPU_BACKEND = None
+    platform.CpuPlatform.get_default_attention_backend = lambda _: "aiter"
+    with mock.patch("sglang.srt.arg_groups.platform_hook.declare_resolution"):
+        return _resolve(path, flags, True, None, {})["backend"]
 
 
 def _class_module(server_args):
