@@ -12,7 +12,6 @@ from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import serve
 from sglang_cohere.host.drafting.ngram import guess_next
-from sglang_cohere.host.version import sglang_is_before_1_0
 from support import drafts
 from support.checkpoints.gguf_models import write_gguf
 from support.drafts import assert_greedy, draft_flags, generate
@@ -124,7 +123,7 @@ def test_request_with_a_penalty_counts_each_token_once_and_gets_drafts(pair):
     logprobs = pair.served.reference.logprobs(ids + tokens[:-1])[-120:]
     used = torch.nn.functional.one_hot(torch.tensor(tokens), SMALL["vocab_size"])
     assert tokens == (logprobs - 0.1 * (used.cumsum(0) - used)).argmax(1).tolist()
-    assert (reply["meta_info"]["spec_verify_ct"] < 119) != sglang_is_before_1_0()
+    assert reply["meta_info"]["spec_verify_ct"] < 119
 
 
 def test_request_with_a_grammar_gets_drafts_that_obey_it(pair):

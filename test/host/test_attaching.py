@@ -18,6 +18,7 @@ TARGETS = sorted({hook.path for hook in HOOKS if hook.kind != "step"})
 CHOOSE_MODEL = "sglang.srt.model_loader.utils.get_model_architecture"
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "layer_switch": 2}
 attach_beside = functools.partial(in_fresh_process, sabotage.attach_beside_another_plugin)
+resolve_on = functools.partial(in_fresh_process, sabotage.resolve_on)
 
 
 def test_cpu_platform_brings_its_device_and_backend(tmp_path):
@@ -27,8 +28,20 @@ def test_cpu_platform_brings_its_device_and_backend(tmp_path):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_hook_that_cannot_attach_stops_a_cohere_model(tmp_path, target):
-    with pytest.raises(RuntimeError, match=f"could not attach.*{target}.*sglang>=0.5.23,<1.1"):
+    with pytest.raises(RuntimeError, match=f"could not attach.*{target}.*sglang>=1.0.1,<1.1"):
         resolve(write_config(tmp_path, SMALL), removed=target)
+
+
+@pytest.mark.parametrize("version", ["0.5.23", "1.0.0", "1.1.0rc1", "2.0"])
+def test_sglang_outside_the_range_stops_a_cohere_model_only(tmp_path, version):
+    with pytest.raises(RuntimeError, match=f"not support SGLang {version}.*sglang>=1.0.1,<1.1"):
+        resolve_on(version, str(write_config(tmp_path, SMALL)))
+    assert resolve_on(version, str(write_config(tmp_path, LLAMA))) == LLAMA["architectures"]
+
+
+@pytest.mark.parametrize("version", ["1.0.1.post1", "1.0.2.dev3+g1a2b3c4"])
+def test_later_build_within_the_range_starts(tmp_path, version):
+    assert resolve_on(version, str(write_config(tmp_path, SMALL))) == SMALL["architectures"]
 
 
 def test_other_models_are_untouched_even_when_a_hook_cannot_attach(tmp_path):

@@ -1,6 +1,5 @@
 """The flags that are changed or refused. test/parity/test_gpu_backends.py runs the backends."""
 
-import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +7,6 @@ import pytest
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.host.model.windows import window_arguments
 from sglang_cohere.host.scheduler.speculation import check_speculation
-from sglang_cohere.host.version import sglang_is_before_1_0
 from support.host.resolving import backend_on_amd, in_fresh_process, resolve
 from support.models import COMMAND_R, write_config
 
@@ -24,11 +22,6 @@ def test_backends_that_count_differently_are_not_paired(pair):
 def test_torch_native_never_gets_the_hybrid_pool(tmp_path):
     resolved = resolve(write_config(tmp_path, SMALL), "--attention-backend", "torch_native")
     assert resolved["sliding_layers"] is None
-
-
-def test_flashinfer_is_paged_where_its_ragged_prefill_lacks_the_window(tmp_path):
-    resolved = resolve(write_config(tmp_path, SMALL), "--attention-backend", "flashinfer")
-    assert ("SGLANG_FLASHINFER_USE_PAGED" in resolved["environment"]) == sglang_is_before_1_0()
 
 
 def test_aiter_uses_its_unified_kernel(tmp_path):
@@ -63,11 +56,9 @@ def test_flags_under_which_the_model_would_be_wrong_are_refused(tmp_path, flags,
         resolve(write_config(tmp_path, SMALL), *flags)
 
 
-def test_flashinfer_verifies_drafts_only_where_it_reads_the_right_keys():
-    refusal = pytest.raises(ValueError, match="Use --attention-backend fa3 or triton")
-    with refusal if sglang_is_before_1_0() else contextlib.nullcontext():
-        flags = SimpleNamespace(speculative_algorithm="NGRAM", speculative_eagle_topk=4)
-        check_speculation(flags, ("flashinfer", "flashinfer"))
+def test_flashinfer_may_verify_trees():
+    flags = SimpleNamespace(speculative_algorithm="NGRAM", speculative_eagle_topk=4)
+    check_speculation(flags, ("flashinfer", "flashinfer"))
 
 
 @pytest.mark.parametrize("backend", ["triton", "aiter"])

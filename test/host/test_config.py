@@ -3,7 +3,6 @@
 import pytest
 
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.spec import GLOBAL, SLIDING
 from support.host.resolving import resolve
 from support.models import COMMAND_R, without, write_config
@@ -15,7 +14,7 @@ def test_layer_switch_reaches_sglang_and_its_pool(tmp_path):
     stock = resolve(path, plugin=False)
     assert ours["config"]["layer_types"] == [SLIDING, GLOBAL] * 2
     assert ours["sliding_layers"] == [0, 2]
-    assert stock["sliding_layers"] == (None if sglang_is_before_1_0() else [0, 1, 2])
+    assert stock["sliding_layers"] == [0, 1, 2]
 
 
 def test_users_overrides_reach_the_spec(tmp_path):

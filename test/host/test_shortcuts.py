@@ -1,6 +1,5 @@
 """Each shortcut gives what SGLang's own way does."""
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,10 +47,9 @@ def test_span_is_recorded_only_under_a_profiler():
 
 
 def _half_bound_ids(page):
-    id_space = pytest.importorskip(
-        "sglang.srt.mem_cache.kv.alloc.id_space", reason="This SGLang has no unified memory."
-    )
-    ids = id_space.UnitIds(
+    from sglang.srt.mem_cache.kv.alloc.id_space import UnitIds
+
+    ids = UnitIds(
         num_virtual_ids=_UNITS,
         num_physical_units=_UNITS,
         unit_tokens=page,

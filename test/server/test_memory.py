@@ -14,7 +14,6 @@ from harness.speed.occupancy import held_at_once
 from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import R7B_EIGHTH, SMALL, write_random_model
 from sglang_cohere.evals.server import serve
-from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.sizing.capacity import Deployment
 from sglang_cohere.sizing.pool_plan import SlidingNeeds
 from sglang_cohere.spec import parse_spec
@@ -26,10 +25,7 @@ from support.parity import ask, assert_parity, prompt
 from support.servers import CHUNK, FIXED_POOLS, serving
 from support.warm_launcher import COLD
 
-shared_only = pytest.mark.skipif(sglang_is_before_1_0(), reason="needs SGLang 1.0's unified memory")
 
-
-@shared_only
 def test_one_server_holds_many_long_requests_and_then_many_short_ones(tmp_path):
     config = {**SMALL, "sliding_window": 256, "max_position_embeddings": 8192}
     flags = ["--max-total-tokens", 8192, "--chunked-prefill-size", 128]
@@ -55,13 +51,11 @@ def test_resident_memory_follows_what_the_cache_holds(tmp_path):
         server.generate([prompt(500, seed) for seed in range(32)], 1)
         held = 32 * 500 * 2**14
         assert 0.85 * held < anonymous_bytes(server.pid) - idle < 1.3 * held
-        if not sglang_is_before_1_0():
-            server.flush_cache()
-            server.generate(prompt(5), 1)
-            assert anonymous_bytes(server.pid) - idle < 0.2 * held
+        server.flush_cache()
+        server.generate(prompt(5), 1)
+        assert anonymous_bytes(server.pid) - idle < 0.2 * held
 
 
-@shared_only
 @pytest.mark.parametrize(
     ("flags", "is_shared"),
     [
@@ -77,8 +71,7 @@ def test_flags_that_need_fixed_pools_get_them(tmp_path, flags, is_shared):
 
 
 def test_shared_budget_is_refused_by_name_where_it_cannot_be_had(tmp_path):
-    cause = "needs a GPU" if sglang_is_before_1_0() else "does not work with --pp-size"
-    with pytest.raises(ValueError, match=f"--enable-unified-memory {cause}"):
+    with pytest.raises(ValueError, match="--enable-unified-memory does not work with --pp-size"):
         resolve(write_config(tmp_path, SMALL), "--enable-unified-memory", "--pp-size", 2)
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import serve
-from sglang_cohere.host.version import sglang_is_before_1_0
 from support.chat import COMMAND_R_TEMPLATES
 from support.clients import client_program
 from support.models import write_model
@@ -38,7 +37,6 @@ LEFT_OUT = {
         "/separate_reasoning",
         "/stop_profile",
         "/v1/loads",
-        *(["/parse_function_call"] if sglang_is_before_1_0() else []),
     ],
 }
 

@@ -7,7 +7,6 @@ import pytest
 from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import COMMAND_R7B, SMALL
 from sglang_cohere.evals.random_vision import COMMAND_A_TOWER, vision_config
-from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.sizing.machine import Machine
 from support.host.resolving import in_fresh_process, sglangs_fraction
 from support.models import COMMAND_A, COMMAND_R, write_config
@@ -47,7 +46,7 @@ def test_default_holds_as_many_as_the_flags_only_where_the_layers_share_a_budget
         plan(COMMAND_R7B, *flags, "--devices", 2, "--pp-size", 2),
     )
     assert (found["requests"], found["requests_in_a_plain_pool"]) == (38, 13)
-    assert found["requests_by_default"] == (17 if sglang_is_before_1_0() else 38)
+    assert found["requests_by_default"] == 38
     gain = staged["requests_by_default"] / staged["requests_in_a_plain_pool"]
     assert gain == pytest.approx(1.3, abs=0.05)
 

@@ -1,1 +1,1 @@
-"""Every hook into SGLang, and all that differs between its versions."""
+"""Every hook into SGLang."""

@@ -7,6 +7,9 @@ import pkgutil
 from collections.abc import Iterable
 from typing import Any
 
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
 from sglang_cohere.host.manifest import SUPPORTED_VERSIONS, Hook, Need, hooks_for
 
 # Each hook that this process has asked for, with the error that kept it from being registered.
@@ -43,6 +46,7 @@ def require_attached() -> None:
 
     Several hooks call this, so the loss of any one of them is noticed.
     """
+    _require_supported_version()
     _require({*hooks_for(Need.EVERY_LAUNCH), *_asked})
 
 
@@ -84,6 +88,17 @@ def _register(hook: Hook) -> None:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
         HookRegistry.register(hook.path, hook.load(), HookType(hook.kind))
+
+
+def _require_supported_version() -> None:
+    """Another SGLang may have every target, and still do something else in them."""
+    installed = importlib.metadata.version("sglang")
+    # A release candidate or a nightly build counts as its release.
+    if Version(installed).base_version not in SpecifierSet(SUPPORTED_VERSIONS):
+        raise RuntimeError(
+            f"sglang-cohere does not support SGLang {installed}, and could serve this model "
+            f"wrongly. Install a supported version (pip install 'sglang{SUPPORTED_VERSIONS}')."
+        )
 
 
 def _require(hooks: Iterable[Hook]) -> None:

@@ -8,9 +8,7 @@ import enum
 import pkgutil
 from typing import Any, Literal, NamedTuple
 
-from sglang_cohere.host.version import sglang_matches
-
-SUPPORTED_VERSIONS = ">=0.5.23,<1.1"
+SUPPORTED_VERSIONS = ">=1.0.1,<1.1"
 
 
 class Need(enum.Enum):
@@ -37,7 +35,6 @@ class Hook(NamedTuple):
     """A step's name, or a path in `sglang.srt` with the parameters that we rely on."""
     function: str
     """Ours, as a path in `host`. It is imported only by a launch that needs it."""
-    versions: str = ""
 
     @property
     def path(self) -> str:
@@ -48,8 +45,7 @@ class Hook(NamedTuple):
 
 
 def hooks_for(*needs: Need) -> list[Hook]:
-    """Those that apply to the installed SGLang."""
-    return [hook for need in needs for hook in MANIFEST[need] if sglang_matches(hook.versions)]
+    return [hook for need in needs for hook in MANIFEST[need]]
 
 
 _ARENA = "mem_cache.kv.memory.arena.KVArena"
@@ -62,19 +58,14 @@ _MESSAGES = "entrypoints.anthropic.serving.AnthropicServing"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses"
 _STAGES = "managers.scheduler_pp_mixin.SchedulerPPMixin"
-_TEXT_CONFIG = "hf_transformers.common.get_hf_text_config(config)"
-_TOKENIZER_FIXES = "hf_transformers.tokenizer._apply_post_load_fixes()"
-_TOKENIZER = "hf_transformers.tokenizer._fix_v5_tokenizer_components"
+_TOKENIZER = "hf_transformers.tokenizer"
 
 # fmt: off
-_ROOM_FOR_DRAFTS = Hook(
-    "after", "mem_cache.allocation_sizing.get_req_to_token_extra_context_len()",
-    "scheduler.speculation:leave_room_for_drafts", "<1")
 _SAFE_DEFAULTS = (
     Hook("before", f"{_MANAGER}.init_tokenizer_and_processor(self)",
-         "http.access:restrict_clients", ">=1"),
+         "http.access:restrict_clients"),
     Hook("around", "distributed.bootstrap._init_parallel_groups(*, dist_init_method, server_args)",
-         "launch.listening:meet_on_loopback", ">=1"),
+         "launch.listening:meet_on_loopback"),
 )
 
 MANIFEST: dict[Need, tuple[Hook, ...]] = {
@@ -84,16 +75,14 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     Need.EVERY_LAUNCH: (
         Hook("step", "handle_model_source_paths", "launch.checkpoint_files:prepare_files"),
         Hook("step", "handle_speculative_decoding", "scheduler.speculation:draft_chains"),
-        Hook("step", "handle_speculative_decoding", "scheduler.speculation:read_speculators_draft",
-             ">=1"),
+        Hook("step", "handle_speculative_decoding", "scheduler.speculation:read_speculators_draft"),
         Hook("step", "handle_load_format", "launch.quantization:choose_load_format"),
-        Hook("step", "handle_page_major_kv_layout", "scheduler.shared_pool:share_by_default",
-             ">=1"),
-        Hook("step", "handle_unified_memory_pool", "scheduler.shared_pool:allow_our_drafts", ">=1"),
+        Hook("step", "handle_page_major_kv_layout", "scheduler.shared_pool:share_by_default"),
+        Hook("step", "handle_unified_memory_pool", "scheduler.shared_pool:allow_our_drafts"),
         Hook("step", "handle_other_validations", "launch.arguments:check_arguments"),
         Hook("step", "handle_other_validations", "launch.signals:stop_all_on_sigterm"),
-        Hook("before", f"utils.{_TEXT_CONFIG}", "launch.config:drop_empty_text_config", "<1"),
-        Hook("before", _TEXT_CONFIG, "launch.config:drop_empty_text_config", ">=1"),
+        Hook("before", "hf_transformers.common.get_hf_text_config(config)",
+             "launch.config:drop_empty_text_config"),
         Hook("around", f"{_CONFIG}._derive_context_length(self, context_length)",
              "launch.config:settle_config"),
         Hook("around", f"{_CONFIG}._verify_quantization(self)",
@@ -113,13 +102,10 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "model.rank_weights:update_directly"),
         Hook("after", "model_executor.pool_configurator.create_memory_pool_configurator(kvc)",
              "scheduler.pool:size_hybrid_pool"),
-        Hook("after", f"utils.{_TOKENIZER}(tokenizer, model_name_or_path, revision)",
-             "http.tokenizer:restore_text_splitting", "<1"),
-        Hook("after", f"{_TOKENIZER}(tokenizer, model_name_or_path, revision)",
-             "http.tokenizer:restore_text_splitting", ">=1"),
-        Hook("after", f"utils.{_TOKENIZER_FIXES}",
-             "http.tokenizer:release_parsed_vocabulary", "<1"),
-        Hook("after", _TOKENIZER_FIXES, "http.tokenizer:release_parsed_vocabulary", ">=1"),
+        Hook("after", f"{_TOKENIZER}._fix_v5_tokenizer_components"
+             "(tokenizer, model_name_or_path, revision)", "http.tokenizer:restore_text_splitting"),
+        Hook("after", f"{_TOKENIZER}._apply_post_load_fixes()",
+             "http.tokenizer:release_parsed_vocabulary"),
         *_SAFE_DEFAULTS,
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
              "http.request_checks:limit_inputs"),
@@ -128,7 +114,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("before", f"{_MANAGER}.generate_request(self, obj)",
              "http.request_checks:check_batch"),
         Hook("around", f"{_MANAGER}.generate_request(self, obj)",
-             "http.grammar_checks:limit_grammars", ">=1"),
+             "http.grammar_checks:limit_grammars"),
         Hook("around", f"{_MANAGER}.generate_request(self)", "http.results:check_results"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
              "http.request_checks:check_request"),
@@ -139,13 +125,13 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("before", f"{_LOADER}._get_all_weights(self, model_config, model)",
              "launch.checkpoint_files:list_files"),
         Hook("after", "mem_cache.kv.routed_cache.RoutedKVCache.__init__(self, *, arena)",
-             "scheduler.shared_pool:report_bytes", ">=1"),
+             "scheduler.shared_pool:report_bytes"),
         Hook("after", "managers.schedule_batch.ScheduleBatch.prepare_for_extend(self)",
              "scheduler.embeddings:place_embeddings"),
         Hook("after", "model_executor.model_runner.ModelRunner.forward(self, forward_batch)",
              "scheduler.non_finite:note_peaks"),
         Hook("before", "managers.scheduler_components.batch_result_processor"
-             ".SchedulerBatchResultProcessor.snapshot_auxiliary_output_starts(batch, result)",
+             ".SchedulerBatchResultProcessor.snapshot_auxiliary_output_starts(cls, batch, result)",
              "scheduler.non_finite:end_broken_requests"),
         Hook("after", f"{_STAGES}._pp_prepare_tensor_dict(self, result)",
              "scheduler.non_finite:send_peaks"),
@@ -154,14 +140,10 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("after", f"{_SCHEDULER}.init_request_dispatcher(self)",
              "scheduler.control:survive_control_errors"),
         Hook("around", "constrained.xgrammar_backend.XGrammarGrammarBackend.reset(self)",
-             "scheduler.grammars:flush_without_waiting", ">=1"),
+             "scheduler.grammars:flush_without_waiting"),
         Hook("around", "model_executor.model_runner_components.weight_updater.WeightUpdater"
              ".update_weights_from_disk(self, model_path, load_format, weight_name_filter)",
              "model.rank_weights:check_before_update"),
-        Hook("around", "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-             ".resume_memory_occupation(self, recv_req)",
-             "scheduler.control:resume_only_released", "<1"),
-        _ROOM_FOR_DRAFTS,
     ),
     Need.HTTP: (
         Hook("around", "entrypoints.openai.serving_base.OpenAIServingBase"
@@ -169,9 +151,6 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         *(Hook("before", f"{_MANAGER}.{action}_expert_distribution_record(self)",
                "http.control_checks:require_expert_recorder")
           for action in ("start", "stop", "dump")),
-        Hook("before", "entrypoints.openai.serving_tokenize.OpenAIServingDetokenize"
-             "._convert_to_internal_request(self, request)",
-             "http.tokenizer:check_ids_to_decode", "<1"),
         Hook("before", f"{_MANAGER}.configure_logging(self, obj)",
              "http.control_checks:check_logging"),
         Hook("before", f"{_MANAGER}.start_profile(self, req)",
@@ -232,7 +211,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("around", "lora.layers.ParallelLMHeadWithLoRA.forward(self, hidden_states)",
              "scheduler.lora:multiply_quantised_head"),
         Hook("around", f"{_SCHEDULER}._run_lora_update(self)",
-             "scheduler.lora:survive_refusal", ">=1"),
+             "scheduler.lora:survive_refusal"),
     ),
     Need.NGRAM_CHAINS: (
         Hook("after", "speculative.ngram_worker.NGRAMWorker._prepare_draft_tokens(self)",
@@ -263,8 +242,6 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "cpu.refusals:check_launch"),
         Hook("after", "server_args.ServerArgs.check_server_args(self)",
              "cpu.forking:fork_children"),
-        Hook("before", f"{_MANAGER}._execute_profile(self, req)",
-             "cpu.refusals:check_profile", "<1"),
         Hook("before", f"{_MANAGER}.release_memory_occupation(self)",
              "cpu.refusals:refuse_release"),
         Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
@@ -274,24 +251,20 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "drafting.hooks:skip_slot_mover"),
         Hook("around", "mem_cache.memory_pool.MHATokenToKVPool._create_buffers(self)",
              "cpu.kv_access:commit_on_use"),
-        _ROOM_FOR_DRAFTS,
         Hook("after", "model_executor.forward_batch_info.ForwardBatch.init_new(cls, batch)",
              "cpu.seeds:note_seeds"),
         Hook("replace", "model_executor.model_runner.ModelRunner"
              ".maybe_enable_batch_invariant_mode(self)", "cpu.seeds:keep_pytorchs_operations"),
-        Hook("before", f"{_MANAGER}._send_one_request(self, tokenized_obj)",
-             "cpu.seeds:vary_seed", "<1"),
         *_SAFE_DEFAULTS,
     ),
     Need.CPU_SCHEDULER: (
         Hook("before", f"{_SCHEDULER}._handle_generate_request(self, recv_req)",
-             "drafting.hooks:hide_min_p", ">=1"),
+             "drafting.hooks:hide_min_p"),
         Hook("before", f"{_SCHEDULER}.init_req_max_new_tokens(self, req)",
-             "drafting.hooks:restore_min_p", ">=1"),
+             "drafting.hooks:restore_min_p"),
         Hook("around", "model_executor.runner.eager_runner.EagerRunner.load_batch"
              "(self, forward_batch)", "cpu.shortcuts:keep_decode_inputs"),
-        Hook("around", "layers.sampler.sampler_argmax(logits)", "cpu.shortcuts:pick_best_tokens",
-             ">=1"),
+        Hook("around", "layers.sampler.sampler_argmax(logits)", "cpu.shortcuts:pick_best_tokens"),
         Hook("override", "layers.sampler.Sampler._sample_from_probs(self, probs, sampling_info, "
              "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),
         Hook("override", "layers.sampler.Sampler._sample_from_logprobs(self, logprobs, "
@@ -299,18 +272,16 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     ),
     Need.CPU_SHARED_POOL: (
         Hook("around", "platforms.interface.reject_out_of_tree_path(platform, *, subsystem)",
-             "cpu.arena:allow_unified_memory", ">=1"),
+             "cpu.arena:allow_unified_memory"),
         Hook("after", "mem_cache.kv.sizing._request_estimate(plan, inp)",
-             "cpu.defaults:limit_default_requests", ">=1"),
-        Hook("replace", _ARENA, "cpu.arena:PagedArena", ">=1"),
-        Hook("override", f"{_ARENA}._initialize(self, raw)", "cpu.arena:PagedArena._initialize",
-             ">=1"),
+             "cpu.defaults:limit_default_requests"),
+        Hook("replace", _ARENA, "cpu.arena:PagedArena"),
+        Hook("override", f"{_ARENA}._initialize(self, raw)", "cpu.arena:PagedArena._initialize"),
         Hook("after", "mem_cache.kv.alloc.chain.ChainAllocator.flush_opportunistic(self)",
-             "cpu.arena:release_gap", ">=1"),
-        Hook("replace", "mem_cache.kv.alloc.band.record_function", "cpu.shortcuts:ProfiledSpan",
-             ">=1"),
+             "cpu.arena:release_gap"),
+        Hook("replace", "mem_cache.kv.alloc.band.record_function", "cpu.shortcuts:ProfiledSpan"),
         Hook("around", "mem_cache.kv.alloc.id_space.UnitIds._translate(self, loc, *, dcp_size, "
-             "out, out_width)", "cpu.shortcuts:look_up_slots", ">=1"),
+             "out, out_width)", "cpu.shortcuts:look_up_slots"),
     ),
     Need.CPU_LORA: (
         Hook("around", "lora.lora_manager.LoRAManager.__init__(self, *, dtype, lora_backend)",

@@ -69,7 +69,7 @@ class RaggedPrefill(FlashInferWrapper):
 
 class PagedPrefill(FlashInferWrapper):
     def begin_forward(self, starts, key_starts, slots, *_, custom_mask=None, window_left=-1, **__):
-        self._window_left = window_left  # SGLang 1.0 reads it back.
+        self._window_left = window_left  # SGLang reads it back.
         self.starts = starts.clone()
         self.lengths = key_starts.diff()
         self.tables = slots[: key_starts[-1]].clone().split(self.lengths.tolist())

@@ -73,7 +73,7 @@ def _replace_libraries(*_, **__):
     )
     # They cannot be imported without CUDA. Calling anything else of them fails.
     library = SimpleNamespace(**libraries.FLASH_ATTENTION, reconstruct_indices_from_tree_mask=None)
-    names = ("sgl_fa3", "sgl_kernel", "sgl_kernel.flash_attn", "sgl_kernel.speculative")
+    names = ("sgl_fa3", "sgl_kernel", "sgl_kernel.speculative")
     sys.modules.update(dict.fromkeys(names, library))
     if backend in ("flashinfer", "trtllm_mha"):
         _fill(f"{_ATTENTION}.flashinfer_backend", **libraries.FLASHINFER)

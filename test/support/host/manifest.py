@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import itertools
 import pkgutil
 import re
 import sys
@@ -10,7 +9,7 @@ from unittest.mock import Mock
 
 import sglang_cohere
 from sglang_cohere.host.attaching import attach, find_problem, sglangs_method
-from sglang_cohere.host.manifest import MANIFEST, Need, hooks_for
+from sglang_cohere.host.manifest import Need, hooks_for
 
 
 def inspect_every_hook():
@@ -76,12 +75,8 @@ def _binding_problem(ours, positional, keywords):
 def _private_overrides():
     """Each private method of SGLang's that one of our classes overrides, as a row would name it."""
     found = set()
-    every_hook = itertools.chain(*MANIFEST.values())
-    for_other_versions = _modules_of(every_hook) - _modules_of(hooks_for(*Need))
     for module in pkgutil.walk_packages(sglang_cohere.__path__, "sglang_cohere."):
         if module.name.split(".")[1] not in ("host", "layers", "models"):
-            continue
-        if module.name in for_other_versions:
             continue
         for own in vars(importlib.import_module(module.name)).values():
             if not inspect.isclass(own) or own.__module__ != module.name:
@@ -90,10 +85,6 @@ def _private_overrides():
             names = _private_methods(own, "sglang_cohere.") & _private_methods(own, "sglang.")
             found |= {f"{prefix}.{name}" for name in names}
     return found
-
-
-def _modules_of(hooks):
-    return {f"sglang_cohere.host.{hook.function.partition(':')[0]}" for hook in hooks}
 
 
 def _private_methods(own, package):

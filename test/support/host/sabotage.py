@@ -1,5 +1,6 @@
 """Ways in which the plugin fails to load or to attach. Each runs in a process of its own."""
 
+import importlib.metadata
 import pickle
 import sys
 from unittest import mock
@@ -47,6 +48,15 @@ def resolve_after(fault, path, loads_plugins):
     FAULTS[fault]()
     if loads_plugins:
         load_plugins()
+    return model_config_of(resolved_arguments(path, [])).hf_config.architectures
+
+
+def resolve_on(version, path):
+    """The installed SGLang says that it is of this version."""
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+
+    stock = importlib.metadata.version
+    importlib.metadata.version = lambda name: version if name == "sglang" else stock(name)
     return model_config_of(resolved_arguments(path, [])).hf_config.architectures
 
 

@@ -58,7 +58,7 @@ def conversation_of(
     plans = own.messages if own.messages and has_plans else [_Plan()] * len(request.messages)
     budgets = (own.thinking_budget, *map(thinking.get, ("token_budget", "budget_tokens")))
     # Only /v1/tokenize sets this.
-    if getattr(request, "_format_add_generation_prompt", None) is False:
+    if request._format_add_generation_prompt is False:
         variables["add_generation_prompt"] = False
     switches = [variables.pop(name, None) for name in ("reasoning", "thinking", "enable_thinking")]
     if effort := request.reasoning_effort or variables.get("reasoning_effort"):

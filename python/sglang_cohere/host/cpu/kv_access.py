@@ -1,10 +1,11 @@
-"""The KV pool's memory and slots, on every supported SGLang."""
+"""The KV pool's memory and slots."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -31,20 +32,13 @@ class _UntouchedZeros(TorchFunctionMode):
 def slot_translator(runner: Any, sliding: bool) -> Callable[[Tensor], Tensor] | None:
     """Maps the slots in a request's row to those of one kind of layer. None if they are alike."""
     pool = runner.token_to_kv_pool
-    if hasattr(runner, "runner_ids"):
-        from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
-
-        ids = runner.runner_ids
-        slides = sliding and pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)
-        kind = IdSpaceKind.SLIDING_WINDOW if slides else IdSpaceKind.FULL
-        if ids.is_translating and runner.page_size == 1:
-            # SGLang's general form takes a dozen operations.
-            return functools.partial(ids.space(kind).table.index_select, 0)
-        return functools.partial(ids.ids_in, kind) if slides or ids.is_translating else None
-
-    from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-
-    return pool.translate_loc_from_full_to_swa if sliding and isinstance(pool, SWAKVPool) else None
+    ids = runner.runner_ids
+    slides = sliding and pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)
+    kind = IdSpaceKind.SLIDING_WINDOW if slides else IdSpaceKind.FULL
+    if ids.is_translating and runner.page_size == 1:
+        # SGLang's general form takes a dozen operations.
+        return functools.partial(ids.space(kind).table.index_select, 0)
+    return functools.partial(ids.ids_in, kind) if slides or ids.is_translating else None
 
 
 def layer_cache(runner: Any, layer_id: int) -> tuple[Tensor, Tensor]:

@@ -40,9 +40,8 @@ class CpuLoraBackend(BaseLoRABackend):
     name = CPU_BACKEND
     skip_inactive_lora_batches = True
 
-    def __init__(self, device: torch.device, server_args: Any, **slots: int) -> None:
-        # SGLang 1.0 renamed the number of slots.
-        super().__init__(*slots.values(), device)
+    def __init__(self, max_device_loras: int, device: torch.device, server_args: Any) -> None:
+        super().__init__(max_device_loras, device)
 
     def prepare_lora_batch(
         self,

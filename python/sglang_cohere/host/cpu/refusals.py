@@ -6,7 +6,6 @@ from typing import Any
 from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
 from sglang_cohere.host.model.windows import CPU_BACKEND
-from sglang_cohere.host.version import sglang_is_before_1_0
 
 _GPU_SWITCHES = (
     "enable_flexkv",
@@ -40,13 +39,10 @@ def refuse_gpu_flags(server_args: Any, previous: Callable[[Any], None]) -> None:
     from sglang.srt.arg_groups.model_override_base import resolving_view
 
     flags = resolving_view(server_args)
-    # Not every SGLang has every flag.
-    found = [_spelt(name) for name in _GPU_SWITCHES if getattr(flags, name, None)]
+    found = [_spelt(name) for name in _GPU_SWITCHES if getattr(flags, name)]
     for name, values in _GPU_VALUES.items():
-        if (value := getattr(flags, name, None)) in values:
+        if (value := getattr(flags, name)) in values:
             found.append(f"{_spelt(name)} {value}")
-    if flags.enable_unified_memory and sglang_is_before_1_0():
-        found.append("--enable-unified-memory")
     if flags.offload_group_size > 0:
         found.append("--offload-group-size")
     if found:
@@ -86,20 +82,12 @@ def check_launch(server_args: Any) -> None:
         )
 
 
-def check_profile(_manager: Any, req: Any = None) -> None:
-    """Refuses a profile that only a GPU has.
-
-    Why: the scheduler calls CUDA's or ROCm's profiler, and stops.
-    Remove when: SGLang 0.5 is no longer supported. From 1.0 on, the platform sees the request.
-    """
-    refuse_gpu_profile(req)
-
-
 def refuse_gpu_profile(req: Any) -> None:
+    """The scheduler would call CUDA's or ROCm's profiler, and stop."""
     from fastapi import HTTPException
 
     # Clients ask for CPU and GPU by default, and get the first.
-    wanted = set(getattr(req, "activities", None) or ["CPU"])
+    wanted = set(req.activities or ["CPU"])
     if "CPU" not in wanted or wanted - {"CPU", "GPU"}:
         raise HTTPException(400, 'This server has no GPU, so profile with activities ["CPU"].')
 

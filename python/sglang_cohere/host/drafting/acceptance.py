@@ -17,7 +17,6 @@ from torch import Tensor
 
 from sglang_cohere.host.drafting.chain import Chain
 from sglang_cohere.host.scheduler.non_finite import Peaks, peaks_of
-from sglang_cohere.host.version import sglang_is_before_1_0
 
 _LOGPROB_LISTS = (
     "next_token_top_logprobs_val",
@@ -77,9 +76,6 @@ def _narrowed(settings: Any, going: list[int]) -> Any:
     settings = copy.copy(settings)
     grammars = [g if row in going else None for row, g in enumerate(settings.grammars or ())]
     settings.grammars = grammars if any(grammars) else None
-    if sglang_is_before_1_0():
-        settings.has_custom_logit_processor = False
-        return settings
     if penalties := settings.penalties:
         kept = torch.isin(penalties.rows, torch.tensor(going))
         rows = {"rows": penalties.rows[kept], "penalty_indices": penalties.penalty_indices[kept]}

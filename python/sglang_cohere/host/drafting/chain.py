@@ -7,7 +7,6 @@ from sglang.srt.runtime_context import get_exec
 
 from sglang_cohere.host.drafting.grammar import GrammarWalk
 from sglang_cohere.host.drafting.ngram import guess_next
-from sglang_cohere.host.version import sglang_is_before_1_0
 
 
 @dataclass
@@ -49,15 +48,7 @@ def start_chain(req: Any, max_drafts: int, context: int, batch_size: int) -> Cha
 
 def _takes_drafts(req: Any) -> bool:
     """Whether the state that the request's sampling keeps can move by several tokens in a step."""
-    settings = req.sampling_params
-    is_penalised = (
-        settings.frequency_penalty
-        or settings.presence_penalty
-        or settings.repetition_penalty != 1
-        or settings.min_new_tokens > len(req.output_ids)
-    )
     return not (
         req.custom_logit_processor
-        or (is_penalised and sglang_is_before_1_0())
         or (req.grammar is not None and get_exec().kernel.grammar_backend == "outlines")
     )

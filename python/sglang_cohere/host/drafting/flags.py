@@ -110,7 +110,7 @@ def _check_draft(server_args: Any, flags: Any, algorithm: str) -> None:
     if not (path := flags.speculative_draft_model_path):
         raise ValueError(f"{algorithm} needs a --speculative-draft-model-path.")
     for name, neutral in _UNREAD_FLAGS.items():
-        if getattr(flags, name, None) not in (None, neutral):
+        if getattr(flags, name) not in (None, neutral):
             raise ValueError(
                 f"On a CPU a draft is one chain that is checked exactly, so "
                 f"--{name.replace('_', '-')} does not apply. Drop it."

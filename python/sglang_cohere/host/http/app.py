@@ -11,5 +11,5 @@ def running_app() -> Any:
 
 def has_clients(manager: Any) -> bool:
     """False for an `sgl.Engine`, whose requests are its owner's, whatever it has imported."""
-    command = getattr(manager.server_args, "launch_command", None) or ""
+    command = manager.server_args.launch_command or ""
     return bool(running_app()) and not command.startswith("Engine(")

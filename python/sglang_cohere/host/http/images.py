@@ -1,4 +1,4 @@
-"""How image tiles travel through SGLang. These names moved between its versions."""
+"""How image tiles travel through SGLang."""
 
 import itertools
 import re
@@ -8,21 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from sglang.srt.managers.mm_utils import pad_mm_tokens, prepare_mm_inputs
+from sglang.srt.managers.req_types import MultimodalDataItem, MultimodalProcessorOutput
+from sglang.srt.multimodal.media_io import get_image_bytes
 from sglang.srt.multimodal.modality import Modality
 from sglang.srt.runtime_context import get_mm
 from torch import Tensor
 
-from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.images.patching import rotary_positions
-
-if sglang_is_before_1_0():
-    from sglang.srt.managers.schedule_batch import MultimodalDataItem, MultimodalProcessorOutput
-    from sglang.srt.utils.common import get_image_bytes
-else:
-    from sglang.srt.managers.req_types import MultimodalDataItem, MultimodalProcessorOutput
-    from sglang.srt.multimodal.media_io import get_image_bytes
 
 # A JPEG in bare base64 begins with a slash too.
 _LOCAL_FILE = re.compile(r"file://|/(?!9j/)")
@@ -32,7 +25,7 @@ def fetch_image(source: str | bytes) -> bytes:
     """Reads an image's file, within the server's limits on files, domains and sizes."""
     if isinstance(source, bytes) or not _LOCAL_FILE.match(source):
         return get_image_bytes(source)
-    if not getattr(get_mm(), "allow_local_media_files", True):
+    if not get_mm().allow_local_media_files:
         raise ValueError(
             "this server reads no local files. Send the image as a data: URL, or start the "
             "server with --allowed-local-media-paths FOLDER"
@@ -59,9 +52,6 @@ def tiled_prompt(
     ]
     for item in items:
         item.set_pad_value()  # Hashing here spares the scheduler.
-        if sglang_is_before_1_0():
-            # Its hash reads only the bytes, which a flat image shares with its turned copy.
-            item.set_hash(xxhash.xxh3_64_intdigest(f"{item.hash} {item.feature.shape}".encode()))
     prompt = MultimodalProcessorOutput(
         input_ids=token_ids, mm_items=items, im_token_id=image_token_id
     )

@@ -93,16 +93,3 @@ def served_tokenizer() -> Any:
         trust_remote_code=model.trust_remote_code,
         revision=model.revision,
     )
-
-
-def check_ids_to_decode(serving: Any, request: Any, *_: Any) -> None:
-    """Answers 400 to an id outside the vocabulary on /v1/detokenize.
-
-    Why: SGLang 0.5 answers 500, or leaves the token out.
-    Remove when: SGLang 0.5 is no longer supported.
-    """
-    size = serving.tokenizer_manager.model_config.vocab_size
-    for entry in request.tokens:
-        for token in entry if isinstance(entry, list) else [entry]:
-            if not 0 <= token < size:
-                raise ValueError(f"The token id {token} is outside the vocabulary of {size}.")

@@ -12,7 +12,6 @@ from sglang_cohere.host.launch.entrances import LoadsPluginsOnArrival
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
 from sglang_cohere.host.model.windows import CPU_BACKEND, window_arguments
 from sglang_cohere.host.scheduler.speculation import check_speculation
-from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.adapters import check_adapter_path
 from sglang_cohere.weights.shards import Shard
@@ -95,11 +94,6 @@ def _refuse_what_the_model_lacks(flags: Any) -> None:
             "SGLang's weight cache builds the model in a daemon that loads no plugin, so it "
             "would hold SGLang's own Cohere class. Drop --weight-cache-mode."
         )
-    if flags.tokenizer_worker_num > 1 and sglang_is_before_1_0():
-        raise ValueError(
-            "This SGLang loads no plugin in further tokenizer workers, so chat and the checks of "
-            "requests would be lost. Drop --tokenizer-worker-num, or use SGLang 1.0."
-        )
     if flags.moe_a2a_backend != "none" or flags.enable_eplb or flags.ep_num_redundant_experts:
         raise ValueError(
             "A Cohere layer sums its experts in the all-reduce of its attention. Use --ep-size "
@@ -147,10 +141,13 @@ def _refuse_what_the_cpu_lacks(quantization: str | None) -> None:
 
 
 def _keep_window(server_args: Any, backends: tuple[str, str]) -> None:
-    if "flashinfer" in backends and sglang_is_before_1_0():
-        _switch_on("SGLANG_FLASHINFER_USE_PAGED", "flashinfer's ragged prefill has no window")
     if "aiter" in backends:
-        _switch_on("SGLANG_USE_AITER_UNIFIED_ATTN", "aiter's other decode kernel has no window")
+        # The schedulers inherit the launcher's environment.
+        os.environ["SGLANG_USE_AITER_UNIFIED_ATTN"] = "1"
+        logger.warning(
+            "sglang-cohere sets SGLANG_USE_AITER_UNIFIED_ATTN=1, because aiter's other decode "
+            "kernel has no window."
+        )
         logger.warning(
             "SGLang reports that this kernel loses a key 32k tokens back. Drop the flag to get "
             "triton, or run `sglang-cohere check-gpu --only far-key --attention-backend aiter`."
@@ -167,9 +164,3 @@ def _drop_hybrid_pool(server_args: Any, reason: str) -> None:
     # The config that SGLang has cached still says hybrid. Unlike an assignment, this fails if
     # that cache is renamed.
     del server_args._model_config
-
-
-def _switch_on(variable: str, reason: str) -> None:
-    # The schedulers inherit the launcher's environment.
-    os.environ[variable] = "1"
-    logger.warning("sglang-cohere sets %s=1, because %s.", variable, reason)

@@ -45,7 +45,6 @@ def settle_config(derive: Callable[..., None], model_config: Any, requested: int
     derive(model_config, requested)
     # SGLang's own switch can lift the context too, and the rotary table must cover it.
     model_config.hf_text_config.update(_covering(spec, model_config.context_len).config_fields())
-    _declare_sliding_layers(model_config, spec)
 
 
 def drop_empty_text_config(config: Any) -> None:
@@ -56,18 +55,6 @@ def drop_empty_text_config(config: Any) -> None:
     """
     if is_ours(config) and vars(config).get("text_config") == {}:
         del config.text_config
-
-
-def _declare_sliding_layers(model_config: Any, spec: ModelSpec) -> None:
-    """Before 1.0, SGLang gives sliding layers a pool of their own only when told which they are."""
-    from sglang.srt.configs import model_config as module
-
-    if hasattr(module, "mixed_sliding_layer_types"):
-        return
-    # A draft shares the slots of its target, so it gets no pools of its own.
-    if spec.mixes_layer_kinds and not model_config.is_draft_model:
-        pattern = [int(layer.window is not None) for layer in spec.layers]
-        model_config.hf_text_config.update({"is_hybrid_swa": True, "hybrid_layer_pattern": pattern})
 
 
 def _covering(spec: ModelSpec, tokens: int) -> ModelSpec:

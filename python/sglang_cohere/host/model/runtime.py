@@ -97,7 +97,7 @@ def current_runtime(spec: ModelSpec, hf_config: Any, quant_config: Any) -> Runti
     dtype = torch.get_default_dtype()
     reader = reader_of(hf_config)
     if reader and reader.name == "MLX" and hasattr(quant_config, "set_checkpoint_tensor_names"):
-        # SGLang 1.0 takes a stored `.weight` for an unquantised one, but MLX names its codes so.
+        # SGLang takes a stored `.weight` for an unquantised one, but MLX names its codes so.
         quant_config.set_checkpoint_tensor_names(None)
     shard = current_shard(spec)
     storage = Storage(

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.distributed import get_pp_indices, tensor_model_parallel_all_gather
+from sglang.srt.layers.utils.layer_list import make_pp_layers
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor, nn
 
-from sglang_cohere.host.version import sglang_is_before_1_0
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.shards import Stage
 
@@ -24,11 +24,6 @@ def make_stage_layers(
     count: int, make: Callable[[int, str], nn.Module], prefix: str
 ) -> nn.ModuleList:
     """A place for every layer of the model, filled only for this stage's."""
-    if sglang_is_before_1_0():
-        from sglang.srt.utils import make_pp_layers
-    else:
-        from sglang.srt.layers.utils.layer_list import make_pp_layers
-
     return make_pp_layers(count, lambda idx, prefix: make(idx, prefix), prefix)[0]
 
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from sglang_cohere.host.version import sglang_is_before_1_0
-
 CPU_BACKEND = "cohere_cpu"
 
 # fa4 runs through the same SGLang class as fa3.
@@ -50,13 +48,13 @@ def window_arguments(window: int, prefill: str, decode: str) -> WindowArguments:
 
 
 def keeps_hybrid_pool(backend: str | None) -> bool:
-    """Whether sliding layers get a pool of their own. We deny torch_native one, and 1.0 aiter."""
-    return backend != "torch_native" and (backend != "aiter" or sglang_is_before_1_0())
+    """Whether sliding layers get their own pool. SGLang denies it to aiter, we to torch_native."""
+    return backend not in ("aiter", "torch_native")
 
 
 def keeps_shared_pool(backend: str | None) -> bool:
     """Whether both kinds of layer can draw on one budget, which is SGLang's unified memory."""
-    return backend not in ("aiter", "intel_amx", "torch_native") and not sglang_is_before_1_0()
+    return backend not in ("aiter", "intel_amx", "torch_native")
 
 
 def verifies_trees(backends: tuple[str, str]) -> bool:

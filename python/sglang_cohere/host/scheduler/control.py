@@ -19,17 +19,6 @@ def survive_control_errors(_: None, scheduler: Any) -> None:
     scheduler._request_dispatcher = _answering_errors(scheduler._request_dispatcher)
 
 
-def resume_only_released(stock: Callable[..., Any], updater: Any, request: Any) -> Any:
-    """Resumes only the memory that was released, as SGLang 1.0 does.
-
-    Why: in SGLang 0.5, resuming any other ends the server.
-    Remove when: SGLang 0.5 is no longer supported.
-    """
-    released = updater.offload_tags
-    request.tags = [tag for tag in released if not request.tags or tag in request.tags]
-    return stock(updater, request) if request.tags else io_struct.ResumeMemoryOccupationReqOutput()
-
-
 def _answering_errors(dispatch: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def dispatch_or_refuse(request: Any) -> Any:
         try:

@@ -11,7 +11,7 @@ def place_embeddings(_: None, batch: Any) -> None:
     """Turns the given rows into replacements for those that the model would look up.
 
     Why: SGLang takes them for the whole batch, so a request with text beside them stops the
-    scheduler. Before 1.0 it also rounds them to bfloat16.
+    scheduler.
     Remove when: `prepare_for_extend` keeps the two kinds of request apart.
     """
     given = batch.input_embeds

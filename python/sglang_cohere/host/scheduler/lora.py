@@ -107,7 +107,7 @@ def _read_checkpoint(load_config: Any) -> Iterable[tuple[str, Tensor]] | None:
 def survive_refusal(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Keeps a later pipeline stage running after it has refused an adapter.
 
-    Why: SGLang 1.0 stops the server, since only the first stage replies. On one machine every
+    Why: SGLang stops the server, since only the first stage replies. On one machine every
     stage checks the same file, so the first has refused it too.
     Remove when: `_run_lora_update` compares the stages' results.
     """

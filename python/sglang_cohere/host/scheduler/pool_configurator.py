@@ -86,7 +86,7 @@ def _adapt_to_transfers(plan: PoolPlan) -> tuple[PoolPlan, str]:
     """Keys that come from or go to another place need sliding slots too. Also says why."""
     transfers = get_disagg()
     mode = transfers.disaggregation_mode
-    if mode == "decode" or (mode == "prefill" and getattr(transfers, "enable_pd_role_switch", 0)):
+    if mode == "decode" or (mode == "prefill" and transfers.enable_pd_role_switch):
         if plan.needs.page_size == 1:
             reason = (
                 " A decode server takes whole prompts into both, unless --page-size is above 1."

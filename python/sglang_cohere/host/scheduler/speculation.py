@@ -8,7 +8,6 @@ from typing import Any
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.host.model.windows import CPU_BACKEND, verifies_trees
-from sglang_cohere.host.version import sglang_is_before_1_0
 
 logger = logging.getLogger(__name__)
 
@@ -77,25 +76,13 @@ def check_speculation(flags: Any, backends: tuple[str, str]) -> None:
     """Raises ValueError where no setting of ours makes verification right."""
     if not flags.speculative_algorithm or CPU_BACKEND in backends:
         return
-    if "torch_native" in backends or ("flashinfer" in backends and sglang_is_before_1_0()):
+    if "torch_native" in backends:
         raise ValueError(
-            f"On this SGLang, {' with '.join(dict.fromkeys(backends))} cannot verify drafts past "
-            "the sliding window. Use --attention-backend fa3 or triton."
+            "torch_native cannot verify drafts past the sliding window. "
+            "Use --attention-backend fa3 or triton."
         )
     if (flags.speculative_eagle_topk or 1) > 1 and not verifies_trees(backends):
         raise ValueError(
             f"{' with '.join(dict.fromkeys(backends))} keeps the sliding window only for drafts "
             "that do not branch. Use --speculative-eagle-topk 1, or --attention-backend fa3."
         )
-
-
-def leave_room_for_drafts(extra_tokens: int) -> int:
-    """Widens each request's row of slots by all that a decode step reserves.
-
-    Why: a step reserves twice the drafts, but a row has room for them only once, so a reply that
-    nears the end of the context stops the server.
-    Remove when: SGLang 0.5 is no longer supported.
-    """
-    from sglang.srt.runtime_context import get_spec
-
-    return max(extra_tokens, 2 * (get_spec().speculative_num_draft_tokens or 0))
