@@ -48,7 +48,7 @@ CELLS = st.text(' ,;\t"\nAé1', max_size=6).filter(str.strip)
     more=st.lists(
         st.builds(Question, CELLS, st.tuples(*[CELLS] * 4), st.sampled_from("ABCD")), max_size=3
     ),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     delimiter=st.sampled_from(",;\t"),
     above=st.sampled_from([[], [HEADER], [["My export"], [], HEADER], [range(6)]]),
     blank=st.sampled_from([None, [], [""] * 6]),
@@ -146,38 +146,42 @@ def test_failed_download_says_how_to_supply_the_data(tmp_path, monkeypatch):
         download.ensure_data(tmp_path / "mmlu")
 
 
-FRENCH = [
-    Question(
-        "Quelle est la capitale de la Côte d\u2019Ivoire ?",
-        ("Abidjan", "Bouaké", "Man", "Daloa"),
-        "A",
-    ),
-    Question("Où se trouve le château ?", ("à Paris", "près de Lyon", "en été", "déjà"), "B"),
-]
-RUSSIAN = [
-    Question("Какая река самая длинная в Европе?", ("Волга", "Дунай", "Урал", "Днепр"), "A"),
-    Question("Сколько будет два плюс два?", ("три", "четыре", "пять", "шесть"), "B"),
-]
+PLAIN = Question("Which?", ("1", "2", "3", "4"), "A")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("¿Qué año?", "cp1252"),
+        ("Is ½ £ more?", "cp1252"),
+        ("Où est le château ?", "mac_roman"),
+        ("Сколько будет два плюс два?", "cp1251"),
+        ("日本の首都", "shift_jis"),
+    ],
+)
+def test_file_in_a_code_page_is_refused_with_its_line(read, text, encoding, newline):
+    questions = [PLAIN, Question(text, PLAIN.options, "B"), PLAIN]
+    assert read(saved(questions, newline=newline).encode()) == questions
+    with pytest.raises(DataError, match=r"subject_test\.csv .* line 2 .*Save it as UTF-8"):
+        read(saved(questions, newline=newline).encode(encoding))
 
 
 @pytest.mark.parametrize(
-    ("questions", "encoding"),
-    [(FRENCH, "cp1252"), (FRENCH, "mac_roman"), (RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r")],
+    ("encoding", "stray"), [("utf-8", b"\xe9"), ("utf-8-sig", b"\xe9"), ("utf-16", b"\xdc\xdc")]
 )
-def test_file_in_a_code_page_keeps_its_letters_and_warns(read, caplog, questions, encoding):
-    assert read(saved(questions).encode("utf-8")) == questions
-    assert not caplog.text
-    assert read(saved(questions).encode(encoding)) == questions
-    assert "subject_test.csv is not Unicode" in caplog.text
+def test_stray_byte_in_a_unicode_file_is_refused_with_its_line(read, encoding, stray):
+    with pytest.raises(DataError, match=f"line 4 has the byte 0x{stray[0]:X}"):
+        read(saved(QUESTIONS).encode(encoding) + stray)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_real_questions_read_the_same_as_excel_saves_them(read, reference_data, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_real_questions_read_the_same_in_each_form_of_unicode(read, reference_data, encoding):
     files = sorted((reference_data / "mmlu").glob("*/*.csv"))
     assert len(files) == 114
     for file in files:
-        data = file.read_text("utf-8-sig").encode(encoding, errors="replace")
-        assert read(data) == read(data.decode(encoding).encode()), file.name
+        data = file.read_bytes().decode("utf-8-sig").encode(encoding)
+        assert read(data) == read_questions(file), file.name
 
 
 def test_file_that_is_not_text_is_named_with_the_advice(read):

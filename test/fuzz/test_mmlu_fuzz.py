@@ -12,7 +12,7 @@ TEXT = 'Title\nq,a,b,c,d,answer\n"Is it ""café""?",None,1,"2,5",0,A\r\n"Two\nli
 SAMPLES = [
     TEXT.replace(",", delimiter).encode(encoding)
     for delimiter in ",;\t"
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 ]
 PIECES = [b'"', b",", b";", b"\r", b"\n", b"\0", b"\xff\xfe", b"\x81", b",,,,,", b"x" * 140_000]
 

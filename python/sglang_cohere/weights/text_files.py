@@ -1,11 +1,9 @@
 """How a user's file becomes JSON or text."""
 
 import json
-import logging
+import re
 from pathlib import Path
 from typing import Any
-
-logger = logging.getLogger(__name__)
 
 
 class TextError(ValueError):
@@ -13,11 +11,9 @@ class TextError(ValueError):
 
 
 def read_object(file: Path) -> dict[str, Any]:
-    """JSON is Unicode, and `json.loads` reads each form of that, with or without a BOM."""
+    text = read_text(file)
     try:
-        value = json.loads(file.read_bytes())
-    except UnicodeDecodeError as error:
-        raise TextError(f"{file} is not Unicode ({error}). Save it as UTF-8.") from error
+        value = json.loads(text)
     except (RecursionError, ValueError) as error:
         raise TextError(f"{file} is not JSON: {error}") from error
     if not isinstance(value, dict):
@@ -26,26 +22,14 @@ def read_object(file: Path) -> dict[str, Any]:
 
 
 def read_text(file: Path) -> str:
-    import chardet  # It takes a fifth of a second to load, and most starts read only JSON.
-
+    """Reads UTF-8, UTF-16 or UTF-32. A code page is refused, since its bytes do not say which."""
     data = file.read_bytes()
-    # Allowing DOS's and mainframes' code pages makes it misread some of Excel's files.
-    era = chardet.EncodingEra
-    found = chardet.detect(
-        data,
-        max_bytes=len(data) + 1,
-        encoding_era=era.MODERN_WEB | era.LEGACY_ISO | era.LEGACY_MAC,
-        prefer_superset=True,
-        no_match_encoding=None,
-    )
     try:
-        text = data.decode(encoding := found["encoding"] or "")
-    except (LookupError, UnicodeDecodeError):
-        raise TextError(f"{file} cannot be read as text. Save it as UTF-8.") from None
-    if text.encode() != data and not encoding.lower().startswith("utf"):
-        logger.warning(
-            "%s is not Unicode, and is read as %s. If letters come out wrong, save it as UTF-8.",
-            file,
-            encoding,
-        )
-    return text
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding)
+        line = len(re.split(r"\r*\n|\r", before))
+        raise TextError(
+            f"{file} is not Unicode: line {line} has the byte 0x{error.object[error.start]:02X}. "
+            "Save it as UTF-8."
+        ) from None
