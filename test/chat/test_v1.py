@@ -59,6 +59,21 @@ def test_documents_are_cited_by_their_ids(chatting, client, stream):
     assert (citation.start, citation.text, citation.document_ids) == (3, "Oslo", ["doc_0", "wiki"])
 
 
+@either_way
+def test_excluded_fields_come_back_and_stay_out_of_the_prompt(chatting, client, stream):
+    def ask(**fields):
+        script = scripted(chatting, "In <co>Oslo</co: 0:[0]>.")
+        documents = [{"text": "a", **fields}]
+        return chat(client, stream, message="Where?", documents=documents, **script)
+
+    reply = ask(url="somewhere", _excludes=["url", "absent"])
+    assert reply.documents == [{"id": "doc_0", "text": "a", "url": "somewhere"}]
+    assert reply.meta.tokens.input_tokens == ask().meta.tokens.input_tokens
+    for excludes in ("url", [["url"]]):
+        with pytest.raises(cohere.BadRequestError, match="must be a list of names"):
+            ask(url="somewhere", _excludes=excludes)
+
+
 def test_generate_gives_several_answers_with_likelihoods(chatting, client):
     fields = {"prompt": "Count.", "num_generations": 2, **scripted(chatting, "one two three")}
     reply = client.generate(end_sequences=[" three"], return_likelihoods="GENERATION", **fields)

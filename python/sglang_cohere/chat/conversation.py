@@ -12,6 +12,8 @@ from sglang_cohere.chat.reply.arguments import repaired
 class Document(NamedTuple):
     id: str | None
     data: dict[str, Any]
+    hidden: dict[str, Any] | None = None
+    """Fields that a citation gives back, and that the model does not see."""
 
 
 class Image(NamedTuple):

@@ -16,10 +16,10 @@ from sglang_cohere.chat.conversation import (
     Message,
     PastCall,
     Tool,
-    document_of,
     past_call,
     tool_of,
 )
+from sglang_cohere.chat.limits import check_nesting
 from sglang_cohere.chat.prompt.tools import PYTHON_TYPES
 from sglang_cohere.chat.turn import Turn, TurnMaker
 
@@ -156,10 +156,13 @@ def _key(call: _Call) -> str:
 
 
 def _document(fields: dict[str, Any], index: int) -> Document:
-    hidden = fields.get("_excludes")
-    hidden = ["id", "_excludes", *(hidden if isinstance(hidden, list) else ())]
-    shown = {key: value for key, value in fields.items() if key not in hidden}
-    return document_of({"id": fields.get("id") or f"doc_{index}", "data": shown})
+    check_nesting(fields)
+    excluded = fields.get("_excludes") or []
+    if not isinstance(excluded, list) or not all(isinstance(name, str) for name in excluded):
+        raise ValueError(f'_excludes of document {index} must be a list of names, as in ["url"].')
+    data = {key: value for key, value in fields.items() if key not in ("id", "_excludes")}
+    hidden = {name: data.pop(name) for name in excluded if name in data}
+    return Document(str(fields.get("id") or f"doc_{index}"), data, hidden)
 
 
 def _tool(tool: _Tool) -> Tool:

@@ -46,7 +46,11 @@ class Sources:
     def __init__(self, conversation: Conversation, numbers_results: bool, is_flat: bool) -> None:
         """Command R's sources are flat: one list of the documents and then the results."""
         documents = [
-            {"type": "document", "id": document.id or f"doc:{index}", "document": document.data}
+            {
+                "type": "document",
+                "id": document.id or f"doc:{index}",
+                "document": document.data | (document.hidden or {}),
+            }
             for index, document in enumerate(conversation.documents)
         ]
         calls: dict[int, list[dict[str, Any]]] = {0: documents} if documents else {}
