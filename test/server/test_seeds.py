@@ -1,13 +1,15 @@
-"""A request's seed with no flag, and deterministic inference, on a CPU."""
+"""A request's seed with no flag, and deterministic inference, on a CPU and the emulated GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import serve
 from support.chat import QUESTION
-from support.models import COMMAND_R, MOE, write_model
+from support.emulated_gpu import emulating
+from support.models import COMMAND_R, GPU_SHAPED, MOE, write_model
 from support.parity import prompt
 
 
@@ -99,3 +101,35 @@ def test_seeded_request_shares_a_batch_with_a_beam_search(tmp_path):
         alone = server.post("/generate", {"input_ids": prompt(9), "sampling_params": seeded})
         body = {"input_ids": [prompt(5), prompt(9)], "sampling_params": [beams, seeded]}
         assert server.post("/generate", body)[-1]["output_ids"] == alone["output_ids"]
+
+
+@pytest.mark.slow
+def test_gpu_with_drafts_refuses_a_seed_on_each_route_unless_greedy(tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{{ messages[-1].content }}<|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|><|START_RESPONSE|>"
+    )
+
+    def bodies(temperature):
+        common = {"model": "m", "seed": 1, "temperature": temperature, "max_tokens": 1}
+        params = {"sampling_seed": 1, "temperature": temperature, "max_new_tokens": 1}
+        options = {"seed": 1, "temperature": temperature, "num_predict": 1}
+        return {
+            "/generate": {"text": ["a", "b"], "sampling_params": params},
+            "/v1/completions": {**common, "prompt": "Hi", "n": 2},
+            "/v1/chat/completions": {**common, "messages": QUESTION},
+            "/v1/chat": {**common, "message": "Hi"},
+            "/v2/chat": {**common, "messages": QUESTION},
+            "/api/chat": {"model": "m", "messages": QUESTION, "options": options},
+        }.items()
+
+    flags = ["--speculative-algorithm", "NGRAM", "--chat-template", template]
+    flags += ["--attention-backend", "fa3", "--dtype", "float32", "--skip-server-warmup"]
+    flags += ["--max-total-tokens", 1024, "--max-running-requests", 2]
+    with serve(write_model(tmp_path / "model", GPU_SHAPED), *flags, env=emulating()) as server:
+        for route, body in bodies(0.7):
+            for stream in (False, route != "/generate"):
+                with pytest.raises(RequestError, match=r"400.*--enable-deterministic-inference"):
+                    server.text(route, body | {"stream": stream})
+        for route, body in bodies(0):
+            server.text(route, body)

@@ -12,7 +12,6 @@ from sglang_cohere.chat.apis.common import ApiRequest, Json
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.host.chat.reading import ChunkReader
 from sglang_cohere.host.chat.requests import remember_turn
-from sglang_cohere.host.cpu.seeds import honours_seeds
 from sglang_cohere.host.http.batch_checks import listed
 
 
@@ -80,11 +79,6 @@ class Answer:
 
 def _for_this_server(settings: dict[str, Any]) -> dict[str, Any]:
     """Refuses what the server would ignore."""
-    is_random = settings.get("temperature") != 0 and settings.get("top_k") != 1
-    if settings.get("seed") is not None and is_random and not honours_seeds():
-        raise ValueError(
-            "On this GPU server, seed needs temperature 0 or --enable-deterministic-inference."
-        )
     if priority := settings.get("priority"):
         if not get_schedule().enable_priority_scheduling:
             raise ValueError("priority needs a server with --enable-priority-scheduling.")

@@ -115,7 +115,8 @@ def check_request(manager: Any, request: Any, token_ids: Sequence[int] | None, *
         raise ValueError("positional_embed_overrides cannot be sent as JSON.")
     if overrides is not None:
         _check_embeddings(overrides.embeds.tolist(), config, "An embedding override")
-    check_sampling(request.sampling_params, config.vocab_size)
+    defaults = manager.preferred_sampling_params or {}
+    check_sampling({**defaults, **request.sampling_params}, config.vocab_size)
     if hasattr(request, "top_logprobs_num"):
         check_logprobs(request, config.vocab_size)
         if has_clients(manager):

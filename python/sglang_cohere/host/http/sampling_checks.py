@@ -1,15 +1,18 @@
-"""The sampling settings that SGLang accepts, and that would then stop its scheduler."""
+"""The sampling settings that SGLang accepts, and would then ignore or stop on."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from sglang_cohere.host.http.limits import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from sglang_cohere.host.launch.quantization import on_our_cpu_platform
 
 # Within these ranges, no logit overflows even at the lowest temperature.
 _RANGES = {"top_k": (-1, 2**31 - 1), "repetition_penalty": (1e-6, 2)}
 _LARGEST_BIAS = 1e20
 GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+# The others, such as DFLASH, verify drafts with unseeded random numbers whatever the flags say.
+_SEEDED_DRAFTS = ("EAGLE", "EAGLE3", "NGRAM", "STANDALONE")
 
 
 def check_sampling(settings: Mapping[str, Any], vocab_size: int) -> None:
@@ -26,12 +29,32 @@ def check_sampling(settings: Mapping[str, Any], vocab_size: int) -> None:
             raise ValueError(f"stop_regex is not a regular expression: {error}.") from None
     if settings.get("min_new_tokens"):
         _check_some_token_stays(settings, vocab_size)
+    is_greedy = settings.get("temperature") == 0 or settings.get("top_k") == 1
+    if settings.get("sampling_seed") is not None and not is_greedy:
+        _check_seed_is_honoured()
 
 
 def check_logprobs(request: Any, vocab_size: int) -> None:
     maximum = min(vocab_size, MAX_TOP_LOGPROBS)
     _check_range("The number of top logprobs", request.top_logprobs_num or 0, 0, maximum)
     _check_range("logprob_start_len", request.logprob_start_len or 0, -1, 2**31 - 1)
+
+
+def _check_seed_is_honoured() -> None:
+    """Our CPU sampler always honours a seed. SGLang's drops it beside drafts."""
+    from sglang.srt.runtime_context import get_exec, get_spec
+
+    drafts = get_spec().speculative_algorithm
+    if not drafts or on_our_cpu_platform():
+        return
+    problem = f"This GPU server drafts with {drafts}, and would ignore the seed."
+    if drafts.upper() not in _SEEDED_DRAFTS:
+        raise ValueError(f"{problem} Send no seed or temperature 0, or start it with no drafts.")
+    if not get_exec().deterministic.enable_deterministic_inference:
+        raise ValueError(
+            f"{problem} Send no seed or temperature 0, or start it with "
+            "--enable-deterministic-inference."
+        )
 
 
 def _check_some_token_stays(settings: Mapping[str, Any], vocab_size: int) -> None:
