@@ -2,21 +2,28 @@ import csv
 import http.server
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from sglang_cohere import read_results
 from sglang_cohere.evals.client import RequestError
+from sglang_cohere.evals.mmlu import command
 from sglang_cohere.evals.mmlu.command import main
+from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import serve
 from support.chat import KEY
+from support.models import write_model
 
 SCRIPT = Path(__file__).parents[2] / "benchmark" / "mmlu" / "bench_sglang.py"
 
@@ -86,6 +93,41 @@ def test_interrupted_run_resumes_and_asks_only_the_rest(plain, tmp_path, own_cac
     assert not journal.exists()
 
 
+def interrupt(flags, monkeypatch):
+    """Runs until the answers are all in the journal, and stops before they are scored."""
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "scores_by_category", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            main(flags)
+
+
+@pytest.mark.slow
+def test_run_resumes_only_with_the_same_weights(tmp_path, own_cache, monkeypatch, capsys):
+    model = write_model(tmp_path / "model", SMALL)
+    tuned = shutil.copytree(model, tmp_path / "tuned")
+    generator = torch.Generator().manual_seed(0)
+    for file in tuned.glob("*.safetensors"):
+        tensors = load_file(model / file.name)
+        for tensor in tensors.values():
+            tensor *= 1 + 0.05 * torch.randn(tensor.shape, generator=generator)
+        save_file(tensors, file)
+    monkeypatch.chdir(tmp_path)
+    data = write_data(tmp_path / "data")
+    with serve(model, is_admin=True) as server:
+        for backend in ("srt", "openai"):
+            flags = ["-d", str(data), "--base-url", server.url, "--backend", backend]
+            interrupt(flags, monkeypatch)
+            interrupt(flags, monkeypatch)
+            assert "Resuming with 16 answers" in capsys.readouterr().out
+            for old, new in ((model, tmp_path / "old"), (tuned, model), (tmp_path / "old", tuned)):
+                old.rename(new)
+            server.post("/update_weights_from_disk", {"model_path": str(model)})
+            main([*flags, "--raw-result-file", "second"])
+            assert "Starting again" in capsys.readouterr().out
+            main([*flags, "--raw-result-file", "fresh"])
+            assert read_results("second") == read_results("fresh")
+
+
 def test_examples_are_computed_once_per_subject(plain, tmp_path):
     from sglang_cohere.evals.mmlu.asking import ask_all
     from sglang_cohere.evals.mmlu.prompts import load_items
@@ -141,8 +183,13 @@ def test_key_and_openais_api_give_the_same_answers_as_sglangs(chatting, tmp_path
 
 
 @pytest.fixture
-def peer():
-    """The least that OpenAI's API asks: two models and no usage. The second always says B."""
+def choice():
+    return {"text": " B"}
+
+
+@pytest.fixture
+def peer(choice):
+    """The least that OpenAI's API asks: two models and no usage. The second gives `choice`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -155,7 +202,7 @@ def peer():
                 1,
                 0,
             )
-            self.reply("/v1/completions", {"choices": [{"text": " B"}] * is_asked_right})
+            self.reply("/v1/completions", {"choices": [choice] * is_asked_right})
 
         def reply(self, route, body):
             self.send_response(200 if self.path == route else 404)
@@ -185,6 +232,30 @@ def test_other_server_is_scored_through_openais_api(peer, tmp_path, capsys, own_
         main([*flags, "--model", "first"])
     assert main([*flags, "--model", "second"]) == 0
     assert "Average accuracy: 0.250" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "resumes"),
+    [
+        ({"token_logprobs": [-1.0]}, {"token_logprobs": [-1.01]}, True),
+        ({"token_logprobs": [-1.0]}, {"token_logprobs": [-1.05]}, False),
+        ({"content": [{"logprob": -1.0}]}, {"content": [{"logprob": -1.0}]}, True),
+        (None, None, False),
+    ],
+    ids=["rounding", "other weights", "llama.cpp", "no logprobs"],
+)
+def test_answers_are_kept_only_if_logprobs_show_the_same_model(
+    peer, choice, tmp_path, own_cache, monkeypatch, capsys, before, after, resumes
+):
+    monkeypatch.chdir(tmp_path)
+    flags = ["-d", str(write_data(tmp_path / "data")), "--base-url", peer, "--model", "second"]
+    flags += ["--parallel", "2"]
+    choice |= {"logprobs": before}
+    interrupt(flags, monkeypatch)
+    choice |= {"logprobs": after, "text": " C"}
+    main([*flags, "--raw-result-file", "raw"])
+    assert {row["prediction"] for row in read_results("raw")} == {"B" if resumes else "C"}
+    assert ("Starting again" in capsys.readouterr().out) != resumes
 
 
 def test_real_checkpoint_reaches_its_published_score(request, tmp_path):

@@ -46,6 +46,11 @@ class Client:
                 raise RequestError(f"The server aborted a request: {reason.get('message')}")
         return replies
 
+    def best_logprob(self, prompt: str) -> float | None:
+        """The logprob of the likeliest next token. None is for a server that gives no logprobs."""
+        reply = self.generate(prompt, 1, return_logprob=True)
+        return reply["meta_info"]["output_token_logprobs"][0][0]
+
     def memory_usage(self) -> dict[str, Any]:
         """What the first scheduler holds: `kvcache` in GiB, and each pool's capacity in tokens."""
         return self.get("/server_info")["internal_states"][0]["memory_usage"]

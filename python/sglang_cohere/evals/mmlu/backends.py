@@ -28,7 +28,20 @@ class CompletionsClient(Client):
             "prompt_tokens": usage.get("prompt_tokens"),
             "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
         }
-        return {"text": choice["text"], "meta_info": counts}
+        return {"text": choice["text"], "meta_info": counts, "logprobs": choice.get("logprobs")}
+
+    def best_logprob(self, prompt: str) -> float | None:
+        try:
+            logprobs = self.generate(prompt, 1, logprobs=1)["logprobs"]
+        except RequestError as error:
+            if error.status is None:
+                raise
+            return None  # If more than logprobs is wrong, the first question fails too.
+        match logprobs:
+            # The second shape is llama.cpp's.
+            case {"token_logprobs": [logprob, *_]} | {"content": [{"logprob": logprob}, *_]}:
+                return logprob
+        return None
 
 
 @dataclass(frozen=True)

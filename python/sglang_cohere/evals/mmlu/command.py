@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.open("a").close()
 
-    journal = Journal(backend.settings, items, args.restart)
+    journal = Journal(backend, items, args.restart)
     replies = _ask_the_rest(backend.client, items, args.parallel, journal)
     latency = journal.seconds
     scores = scores_by_category(items, [prediction_of(reply) for reply in replies])
@@ -67,6 +67,11 @@ def _url(args: argparse.Namespace) -> str:
 
 
 def _ask_the_rest(client: Client, items: list[Item], parallel: int, journal: Journal) -> list[Any]:
+    if journal.has_dropped_answers:
+        print(
+            "Starting again: the server's logprobs do not show that it has the same model as in "
+            "the interrupted run."
+        )
     if done := len(journal.replies):
         print(f"Resuming with {done} answers of an interrupted run. --restart discards them.")
     rest = [index for index in range(len(items)) if index not in journal.replies]

@@ -6,9 +6,11 @@ import importlib.metadata
 import json
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from sglang_cohere.evals.mmlu.backends import Backend
+from sglang_cohere.evals.mmlu.fingerprint import is_same_model, take_fingerprint
 from sglang_cohere.evals.mmlu.prompts import Item
 from sglang_cohere.weights.cache import cache_folder, make_private_folder
 
@@ -32,23 +34,29 @@ _SETTINGS = (
 
 
 class Journal:
-    """One file for each set of questions and server settings."""
+    """One file for each set of questions and server settings.
 
-    def __init__(self, server: Mapping[str, Any], items: Sequence[Item], restart: bool) -> None:
-        run = [[server.get(key) for key in _SETTINGS], [item.prompt for item in items]]
+    Its first line is the fingerprint of the model that answered. Each further line is an answer.
+    """
+
+    def __init__(self, backend: Backend, items: Sequence[Item], restart: bool) -> None:
+        run = [[backend.settings.get(key) for key in _SETTINGS], [item.prompt for item in items]]
         key = json.dumps([importlib.metadata.version("sglang-cohere"), *run])
         self._file = cache_folder() / "mmlu-runs" / hashlib.sha256(key.encode()).hexdigest()[:16]
         make_private_folder(self._file.parent)
+        fingerprint = take_fingerprint(backend.client, items)
         self._lock = threading.Lock()
         self._started = time.monotonic()
         self._earlier_seconds = 0.0
         self.replies: dict[int, Any] = {}
-        if restart:
-            self.discard()
         self._file.touch(mode=0o600)
-        for line in self._file.read_bytes().split(b"\n"):
-            with contextlib.suppress(ValueError):  # A killed run may leave half a line.
-                index, self.replies[index], self._earlier_seconds = json.loads(line)
+        first, *answers = self._file.read_bytes().split(b"\n")
+        with contextlib.suppress(ValueError):  # A new file has no fingerprint yet.
+            if not restart and is_same_model(json.loads(first), fingerprint):
+                self._load(answers)
+        if not self.replies:
+            self._file.write_text(json.dumps(fingerprint))
+        self.has_dropped_answers = bool(answers) and not self.replies and not restart
 
     @property
     def seconds(self) -> float:
@@ -62,3 +70,8 @@ class Journal:
 
     def discard(self) -> None:
         self._file.unlink(missing_ok=True)
+
+    def _load(self, lines: Sequence[bytes]) -> None:
+        for line in lines:
+            with contextlib.suppress(ValueError):  # A killed run may leave half a line.
+                index, self.replies[index], self._earlier_seconds = json.loads(line)
