@@ -143,10 +143,9 @@ def test_eagle_draft_shares_our_tables_and_leaves_greedy_output_unchanged(
     sizes = {key: GPU_SHAPED[key] for key in ("vocab_size", "hidden_size", "head_dim")}
     draft = {"architectures": [f"LlamaForCausalLM{suffix}"], "model_type": "llama", **sizes}
     draft |= {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
-    draft |= {
-        "draft_vocab_size": None,
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]},
-    }
+    if algorithm == "EAGLE3":
+        draft["draft_vocab_size"] = None
+        draft["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 1]}
     flags = eagle_flags(algorithm, write_config(tmp_path / "draft", draft))
     with emulated(tmp_path, "fa3", *flags, "--speculative-draft-load-format", "dummy") as served:
         (reply,) = ask(served.server, [prompt(12)], 6)
