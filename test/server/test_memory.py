@@ -39,10 +39,13 @@ def test_one_server_holds_many_long_requests_and_then_many_short_ones(tmp_path):
         assert_parity(served, ask(server, [ids, prompt(30)], 4))
 
 
-def test_resident_memory_follows_what_the_cache_holds(tmp_path):
+@pytest.mark.parametrize(
+    "env", [{}, pytest.param(FIXED_POOLS, marks=pytest.mark.slow)], ids=["shared", "fixed"]
+)
+def test_resident_memory_follows_what_the_cache_holds(tmp_path, env):
     # A token takes 16 KiB, so one context takes 2 GiB.
     config = {**SMALL, "sliding_window": 4096, "max_position_embeddings": 131072, "head_dim": 256}
-    with serve(write_model(tmp_path, config), "--dtype", "float32") as server:
+    with serve(write_model(tmp_path, config), "--dtype", "float32", env=env) as server:
         assert server.memory_usage()["kvcache"] > 2
         server.generate(prompt(500), 1)
         server.flush_cache()
@@ -51,9 +54,10 @@ def test_resident_memory_follows_what_the_cache_holds(tmp_path):
         server.generate([prompt(500, seed) for seed in range(32)], 1)
         held = 32 * 500 * 2**14
         assert 0.85 * held < anonymous_bytes(server.pid) - idle < 1.3 * held
-        server.flush_cache()
-        server.generate(prompt(5), 1)
-        assert anonymous_bytes(server.pid) - idle < 0.2 * held
+        if env != FIXED_POOLS:  # Only the shared budget gives pages back.
+            server.flush_cache()
+            server.generate(prompt(5), 1)
+            assert anonymous_bytes(server.pid) - idle < 0.2 * held
 
 
 @pytest.mark.parametrize(

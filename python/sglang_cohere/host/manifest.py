@@ -247,10 +247,6 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
              "req_to_token, start_offset, end_offset, out_cache_loc)",
              "drafting.hooks:record_draft_slots"),
-        Hook("replace", "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup(self)",
-             "drafting.hooks:skip_slot_mover"),
-        Hook("around", "mem_cache.memory_pool.MHATokenToKVPool._create_buffers(self)",
-             "cpu.kv_access:commit_on_use"),
         Hook("after", "model_executor.forward_batch_info.ForwardBatch.init_new(cls, batch)",
              "cpu.seeds:note_seeds"),
         Hook("replace", "model_executor.model_runner.ModelRunner"
@@ -262,8 +258,6 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "drafting.hooks:hide_min_p"),
         Hook("before", f"{_SCHEDULER}.init_req_max_new_tokens(self, req)",
              "drafting.hooks:restore_min_p"),
-        Hook("around", "model_executor.runner.eager_runner.EagerRunner.load_batch"
-             "(self, forward_batch)", "cpu.shortcuts:keep_decode_inputs"),
         Hook("around", "layers.sampler.sampler_argmax(logits)", "cpu.shortcuts:pick_best_tokens"),
         Hook("override", "layers.sampler.Sampler._sample_from_probs(self, probs, sampling_info, "
              "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),

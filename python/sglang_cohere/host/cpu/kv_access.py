@@ -6,20 +6,21 @@ from typing import Any
 
 import torch
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sglang_cohere.cpu.memory import huge_zeros
 
 
-def commit_on_use(create: Callable[[Any], None], pool: Any) -> None:
-    """Gives a fixed pool pages that take memory only once they are written.
+class CpuKVPool(MHATokenToKVPool):
+    """A fixed pool whose pages take memory only once they are written."""
 
-    Why: SGLang zero-fills the pool, so an idle server pays for all of it.
-    Remove when: a platform can supply a pool's memory.
-    """
-    with _UntouchedZeros():
-        create(pool)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # That copy is a Triton kernel, and a chain's accepted tokens are in the right slots anyway.
+        options["enable_kv_cache_copy"] = False
+        with _UntouchedZeros():
+            super().__init__(*args, **options)
 
 
 class _UntouchedZeros(TorchFunctionMode):

@@ -33,6 +33,11 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def get_default_attention_backend(self) -> str:
         return CPU_BACKEND
 
+    def get_kv_pool_cls(self, *, kind: str) -> type | None:
+        from sglang_cohere.host.cpu.kv_access import CpuKVPool
+
+        return CpuKVPool if kind == "mha" else None
+
     def get_torch_profiler_activity_str(self) -> str:
         return "CPU"
 
@@ -59,11 +64,14 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
 
 def _create_sampler() -> Any:
+    from sglang.srt.environ import envs
     from sglang.srt.runtime_context import get_server_args
 
     from sglang_cohere.host.cpu.sampler import CpuSampler
 
     attach_now(Need.CPU_SCHEDULER)
+    # Else each batch is copied to fixed addresses, which only a GPU's graphs need.
+    envs.SGLANG_EAGER_INPUT_NO_COPY.set(True)
     if not get_server_args().enable_torch_compile:
         # Else the first repetition penalty stalls the server, or stops one with no compiler.
         torch.compiler.set_stance("force_eager")

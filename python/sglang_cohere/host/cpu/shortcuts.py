@@ -4,7 +4,6 @@ The weights have just swept the caches, so each PyTorch operation costs tens of 
 however small it is, and the other cores wait meanwhile.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -30,15 +29,6 @@ class ProfiledSpan(torch.profiler.record_function):
     def __exit__(self, *error: Any) -> None:
         if self.record is not None:
             super().__exit__(*error)
-
-
-def keep_decode_inputs(load: Callable[..., Any], runner: Any, batch: Any, *args: Any) -> Any:
-    """Decodes from the batch's own tensors.
-
-    Why: SGLang copies them to fixed addresses, which only a GPU's graphs need.
-    Remove when: a platform can switch that copy off.
-    """
-    return copy.copy(batch) if batch.forward_mode.is_decode() else load(runner, batch, *args)
 
 
 def look_up_slots(translate: Callable[..., Tensor], ids: Any, slots: Tensor, **how: Any) -> Tensor:

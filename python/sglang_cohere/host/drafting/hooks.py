@@ -18,15 +18,6 @@ def record_draft_slots(
         table[row, start:end] = mine
 
 
-def skip_slot_mover(pool: Any) -> None:
-    """Prepares nothing: a chain's accepted tokens are in the right slots already.
-
-    Why: with any speculation, the KV pool warms up a Triton kernel that moves slots.
-    Remove when: the pool prepares that kernel on first use.
-    """
-    pool._kv_copy_config = None
-
-
 def hide_min_p(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
     """Negates `min_p` while the scheduler checks a request. Our worker can honour it.
 
