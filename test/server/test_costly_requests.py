@@ -88,6 +88,18 @@ def test_reply_with_no_length_of_its_own_ends_at_the_limit(chatting):
     assert info["finish_reason"]["type"] == "length"
 
 
+@pytest.mark.parametrize(("prompt", "start", "n"), [(1, -1, 1), (1, -1, 2), (400, 0, 1)])
+def test_stream_that_repeats_its_logprobs_grows_only_with_its_length(chatting, prompt, start, n):
+    body = logprobs([7] * prompt, 500, start, max_new_tokens=200, ignore_eos=True, n=n)
+    lines = chatting.post("/generate", body | {"stream": True}).content.split(b"\n\n")[:-2]
+    # The last chunk of each reply is always sent, and so the one before it was not waited out.
+    allowed = n * (2 * 200 * limits.STREAM_BYTES_PER_TOKEN + 2 * len(lines[-1]))
+    assert sum(map(len, lines)) < allowed
+    infos = [json.loads(line.removeprefix(b"data: "))["meta_info"] for line in lines]
+    assert len(infos) > 2 * n
+    assert [len(i["output_top_logprobs"]) for i in infos if i["finish_reason"]] == [200] * n
+
+
 def optional(count, name="property", value=STRING, **others):
     return {"type": "object", "properties": {f"{name}_{i}": value for i in range(count)}, **others}
 

@@ -116,6 +116,8 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("around", f"{_MANAGER}.generate_request(self, obj)",
              "http.grammar_checks:limit_grammars"),
         Hook("around", f"{_MANAGER}.generate_request(self)", "http.results:check_results"),
+        Hook("around", f"{_MANAGER}.generate_request(self, obj, request)",
+             "http.streams:space_out_chunks"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
              "http.request_checks:check_request"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",

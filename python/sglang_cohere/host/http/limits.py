@@ -15,6 +15,8 @@ MAX_TOP_LOGPROBS = 8192
 MAX_STOP_TOKENS = 256
 # Positions times the logprobs at each, over all replies. Each takes about 400 bytes and 10 µs.
 MAX_LOGPROBS = 2**20
+# What a stream that repeats its logprobs may send for each new token, on average.
+STREAM_BYTES_PER_TOKEN = 2**17
 # These two hold for a request's different grammars together. `grammar_cost.py` defines a step.
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_GRAMMAR_STEPS = 5_000_000
