@@ -195,13 +195,11 @@ def test_what_the_release_left_open_is_closed(saved, own_cache, monkeypatch, set
 def test_any_start_clears_away_what_the_release_left_and_nothing_else(saved):
     root = saved.folder.parent
     root.chmod(0o755)
-    for name in ("a" * 32, ".partial-old/x", ".partial-new/x", "mine"):
+    for name in ("a" * 32, ".partial-old/x", "mine"):
         write_as_released(root / name, saved.file)
     (root / ("f" * 32)).mkdir()
-    for file in (root / ".partial-old/x").iterdir():
-        os.utime(file, (0, 0))
     assert saved.entry().read()
-    kept = {saved.folder.name, ".partial-new", "mine", "f" * 32}
+    kept = {saved.folder.name, "mine", "f" * 32}
     assert {path.name for path in root.iterdir()} == kept
     assert root.stat().st_mode & 0o777 == 0o755
 

@@ -7,7 +7,6 @@ import importlib.metadata
 import logging
 import os
 import shutil
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -18,8 +17,6 @@ import psutil
 logger = logging.getLogger(__name__)
 
 _PARTIAL = ".partial-"
-# The first release took no lock, so only its age tells whether one of its folders is abandoned.
-_ABANDONED_SECONDS = 600
 # For each kind of small copy. It holds some hundred GGUF headers, or a few drafts.
 _MAX_COPY_BYTES = 5 * 10**9
 
@@ -141,19 +138,12 @@ def remove_abandoned(root: Path) -> None:
     """Removes what killed writers have left."""
     for path in list(root.glob(f"{_PARTIAL}*")):
         folder = root / path.name.removeprefix(_PARTIAL).removesuffix(".lock")
-        with contextlib.suppress(OSError, ValueError):
-            if _lock_file(folder).exists() or _idle_seconds(path) > _ABANDONED_SECONDS:
-                with claimed(folder, wait=False):
-                    pass  # The claim clears up.
+        with contextlib.suppress(OSError, ValueError), claimed(folder, wait=False):
+            pass  # The claim clears up.
 
 
 def bytes_in(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
-def _idle_seconds(folder: Path) -> float:
-    files = [file for file in folder.rglob("*") if file.is_file()] or [folder]
-    return time.time() - max(file.stat().st_mtime for file in files)
 
 
 def _staging(folder: Path) -> Path:
