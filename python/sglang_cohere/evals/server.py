@@ -61,7 +61,7 @@ def serve(
 ) -> contextlib.AbstractContextManager[Server]:
     """Starts the stock launcher. The options are those of `serve_command`."""
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
-    if is_admin:  # From SGLang 1.0 on, the profiler needs this.
+    if is_admin:  # The profiler needs this.
         options["api_key"] = secrets.token_hex()
         command += ["--admin-api-key", options["api_key"]]
     return serve_command([*command, *map(str, flags)], _READY, **options)

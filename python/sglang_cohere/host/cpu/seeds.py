@@ -49,12 +49,3 @@ def is_deterministic() -> bool:
     from sglang.srt.runtime_context import get_exec
 
     return get_exec().deterministic.enable_deterministic_inference
-
-
-def honours_seeds() -> bool:
-    """Whether this server's sampler honours a request's seed."""
-    from sglang.srt.runtime_context import get_spec
-
-    from sglang_cohere.host.launch.quantization import on_our_cpu_platform
-
-    return on_our_cpu_platform() or not get_spec().speculative_algorithm or is_deterministic()
