@@ -130,7 +130,7 @@ def test_reasoning_can_be_switched_either_way(maker, prompt):
     ],
 )
 def test_document_may_take_any_form(value, own_id, data):
-    assert document_of(value) == (own_id, data)
+    assert document_of(value) == (own_id, data, None)
 
 
 def test_command_r_answers_from_a_prompt_whose_documents_are_the_results(tokenizer):

@@ -28,7 +28,7 @@ def test_kernels_match_their_references_in_the_interpreter():
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert "9 passed" in result.stdout, result.stdout
+    assert "13 passed" in result.stdout, result.stdout
     assert result.returncode == 0
 
 

@@ -49,7 +49,10 @@ void fill_with_codes(Packed& matrix, int64_t panels) {
     return Factor{narrowed(random_rows(panels / 4, (matrix.inputs >> shift) * 64, unit), kFloat16),
                   shift};
   };
-  for (int64_t i = 0; i < panels * matrix.panel_bytes; ++i) matrix.data[i] = generator();
+  for (int64_t i = 0; i < panels * matrix.panel_bytes; ++i) {
+    matrix.data[i] = generator();
+    if (matrix.dtype == kE4m3 && (matrix.data[i] & 0x7f) == 0x7f) matrix.data[i] = 0;  // Not NaN.
+  }
   matrix.scales[0] = {zero_rows(panels / 4, matrix.inputs / 32 * 64, kInt8), 5};
   for (int64_t i = 0; i < panels * matrix.inputs / 2; ++i)
     matrix.scales[0].values.data[i] = generator();
