@@ -5,7 +5,7 @@ import pytest
 from sglang_cohere.cpu.container import free_memory
 from sglang_cohere.evals.random_model import COMMAND_R7B
 from sglang_cohere.host.launch.memory_check import SETTING
-from support import cgroups
+from support.host import cgroups
 from support.host.resolving import in_fresh_process, resolve
 from support.models import write_config
 

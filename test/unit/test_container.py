@@ -11,7 +11,7 @@ import torch
 from sglang_cohere.cli.main import run
 from sglang_cohere.cpu import container, threads
 from sglang_cohere.evals.random_model import SMALL
-from support.cgroups import GIB, cpus, enter, memory, write_groups
+from support.host.cgroups import GIB, cpus, enter, memory, write_groups
 from support.models import write_config
 
 both_versions = pytest.mark.parametrize("version", [1, 2])

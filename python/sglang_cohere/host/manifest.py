@@ -108,18 +108,18 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "http.tokenizer:release_parsed_vocabulary"),
         *_SAFE_DEFAULTS,
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
-             "http.request_checks:limit_inputs"),
+             "http.checks.request:limit_inputs"),
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
              "chat.install:install_chat"),
         Hook("before", f"{_MANAGER}.generate_request(self, obj)",
-             "http.request_checks:check_batch"),
+             "http.checks.request:check_batch"),
         Hook("around", f"{_MANAGER}.generate_request(self, obj)",
-             "http.grammar_checks:limit_grammars"),
+             "http.checks.grammar:limit_grammars"),
         Hook("around", f"{_MANAGER}.generate_request(self)", "http.results:check_results"),
         Hook("around", f"{_MANAGER}.generate_request(self, obj, request)",
              "http.streams:space_out_chunks"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
-             "http.request_checks:check_request"),
+             "http.checks.request:check_request"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
              "http.tokenizer:drop_second_bos"),
     ),
@@ -149,15 +149,15 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     ),
     Need.HTTP: (
         Hook("around", "entrypoints.openai.serving_base.OpenAIServingBase"
-             "._parse_model_parameter(self, model)", "http.request_checks:split_adapter_name"),
+             "._parse_model_parameter(self, model)", "http.checks.request:split_adapter_name"),
         *(Hook("before", f"{_MANAGER}.{action}_expert_distribution_record(self)",
-               "http.control_checks:require_expert_recorder")
+               "http.checks.control:require_expert_recorder")
           for action in ("start", "stop", "dump")),
         Hook("before", f"{_MANAGER}.configure_logging(self, obj)",
-             "http.control_checks:check_logging"),
+             "http.checks.control:check_logging"),
         Hook("before", f"{_MANAGER}.start_profile(self, req)",
-             "http.control_checks:check_profile_plan"),
-        Hook("before", f"{_MANAGER}.slow_down(self, obj)", "http.control_checks:check_pause"),
+             "http.checks.control:check_profile_plan"),
+        Hook("before", f"{_MANAGER}.slow_down(self, obj)", "http.checks.control:check_pause"),
     ),
     Need.CHAT: (
         Hook("around", "entrypoints.openai.serving_tokenize.OpenAIServingTokenize"

@@ -12,7 +12,7 @@ from sglang_cohere.chat.apis.common import ApiRequest, Json
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.host.chat.reading import ChunkReader
 from sglang_cohere.host.chat.requests import remember_turn
-from sglang_cohere.host.http.batch_checks import listed
+from sglang_cohere.host.http.checks.batch import listed
 
 
 class Answer:

@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_disagg, get_serving
 from sglang_cohere.chat.reply.events import CallStart, Event, Text
 from sglang_cohere.chat.turn import Turn
 from sglang_cohere.host.chat.reading import ChunkReader
-from sglang_cohere.host.http.batch_checks import listed
+from sglang_cohere.host.http.checks.batch import listed
 
 NO_SECOND_PASS = (
     "Command R answers without a tool in a second pass, for which a disaggregated server has no "

@@ -17,7 +17,7 @@ MAX_STOP_TOKENS = 256
 MAX_LOGPROBS = 2**20
 # What a stream that repeats its logprobs may send for each new token, on average.
 STREAM_BYTES_PER_TOKEN = 2**17
-# These two hold for a request's different grammars together. `grammar_cost.py` defines a step.
+# These two hold for all of a request's grammars together. `checks/grammar_cost.py` defines a step.
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_GRAMMAR_STEPS = 5_000_000
 MAX_GRAMMAR_NESTING = 256

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
-from sglang_cohere.host.http.batch_checks import listed
+from sglang_cohere.host.http.checks.batch import listed
 
 _NOT_FINITE = "The model's logits for this request are not finite."
 _LOGPROB_KEYS = ("input_token_logprobs", "output_token_logprobs", "output_token_ids_logprobs")

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
-from sglang_cohere.host.http.batch_checks import listed
+from sglang_cohere.host.http.checks.batch import listed
 from sglang_cohere.host.http.limits import STREAM_BYTES_PER_TOKEN
 
 # These send SGLang's chunks as they are. The other routes send only what is new.

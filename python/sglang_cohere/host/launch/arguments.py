@@ -13,7 +13,7 @@ from sglang_cohere.host.launch.quantization import quantization_of, reader_of
 from sglang_cohere.host.model.windows import CPU_BACKEND, window_arguments
 from sglang_cohere.host.scheduler.speculation import check_speculation
 from sglang_cohere.spec import ModelSpec
-from sglang_cohere.weights.adapters import check_adapter_path
+from sglang_cohere.weights.lora.adapters import check_adapter_path
 from sglang_cohere.weights.shards import Shard
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,8 @@ from sglang.srt.runtime_context import get_model, get_parallel
 from torch import Tensor
 
 from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.weights.adapters import (
+from sglang_cohere.weights.gguf.folder import read_tensors, stands_for_gguf
+from sglang_cohere.weights.lora.adapters import (
     AdapterError,
     adapter_folder,
     complete,
@@ -22,8 +23,7 @@ from sglang_cohere.weights.adapters import (
     table_of,
     with_listed_targets,
 )
-from sglang_cohere.weights.gguf.folder import read_tensors, stands_for_gguf
-from sglang_cohere.weights.saved_tables import check_saved_tables
+from sglang_cohere.weights.lora.saved_tables import check_saved_tables
 
 
 def read_config(_stock: Callable[..., Any], config: Any, *_: Any) -> Any:

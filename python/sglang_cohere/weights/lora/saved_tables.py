@@ -6,9 +6,9 @@ from torch import Tensor
 
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.spec import ModelSpec
-from sglang_cohere.weights.adapters import AdapterError, table_of
 from sglang_cohere.weights.formats.choice import read_matrices
 from sglang_cohere.weights.formats.reader import Reader
+from sglang_cohere.weights.lora.adapters import AdapterError, table_of
 from sglang_cohere.weights.names import EMBEDDING, HEAD
 from sglang_cohere.weights.spellings import usual_tensors
 from sglang_cohere.weights.tensor_checks import in_pieces, is_of_table

@@ -8,10 +8,10 @@ from sglang_cohere.chat.limits import check_text_length
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.attaching import attach_now
 from sglang_cohere.host.http.app import has_clients, running_app
-from sglang_cohere.host.http.batch_checks import check_shape, listed
+from sglang_cohere.host.http.checks.batch import check_shape, listed
+from sglang_cohere.host.http.checks.logprob import check_batch_logprobs, fit_logprobs
+from sglang_cohere.host.http.checks.sampling import check_logprobs, check_sampling
 from sglang_cohere.host.http.limits import MIN_TOKENISED
-from sglang_cohere.host.http.logprob_checks import check_batch_logprobs, fit_logprobs
-from sglang_cohere.host.http.sampling_checks import check_logprobs, check_sampling
 from sglang_cohere.host.manifest import Need
 
 # The norm squares an embedding's values in float32, where larger ones would overflow.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sglang_cohere.host.http.batch_checks import count_prompts, listed
+from sglang_cohere.host.http.checks.batch import count_prompts, listed
 from sglang_cohere.host.http.limits import MAX_LOGPROBS
 
 # SGLang's, for a request to /generate that gives none.

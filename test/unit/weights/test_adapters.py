@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.spec import parse_spec
-from sglang_cohere.weights.adapters import (
+from sglang_cohere.weights.lora.adapters import (
     AdapterError,
     adapter_folder,
     complete,
@@ -14,8 +14,8 @@ from sglang_cohere.weights.adapters import (
     scaling_of,
     with_listed_targets,
 )
+from sglang_cohere.weights.lora.saved_tables import check_saved_tables
 from sglang_cohere.weights.names import EMBEDDING, HEAD
-from sglang_cohere.weights.saved_tables import check_saved_tables
 
 CONFIG = {"r": 4, "lora_alpha": 8, "target_modules": ["v_proj"], "author": "Zoë"}
 LAYER = "base_model.model.model.layers.1"

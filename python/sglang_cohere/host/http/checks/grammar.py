@@ -11,13 +11,13 @@ from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.http.app import has_clients
-from sglang_cohere.host.http.batch_checks import listed
+from sglang_cohere.host.http.checks.batch import listed
+from sglang_cohere.host.http.checks.sampling import GRAMMARS
 from sglang_cohere.host.http.limits import (
     MAX_GRAMMAR_CHARACTERS,
     MAX_GRAMMAR_NESTING,
     MAX_GRAMMAR_STEPS,
 )
-from sglang_cohere.host.http.sampling_checks import GRAMMARS
 
 _STEPS_A_RULE = 100
 _REFERENCE_PAIRS_A_STEP = 8
@@ -65,7 +65,7 @@ async def _after_weighing(grammars: frozenset[tuple[str, str]], results: Any) ->
 @functools.lru_cache(maxsize=32)
 def check_grammars(grammars: frozenset[tuple[str, str]]) -> None:
     """Takes each grammar's kind and text."""
-    from sglang_cohere.host.http.grammar_cost import CostMeter
+    from sglang_cohere.host.http.checks.grammar_cost import CostMeter
 
     meter = CostMeter()
     for kind, text in grammars:

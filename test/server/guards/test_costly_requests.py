@@ -12,10 +12,10 @@ from sglang_cohere.chat.conversation import Conversation, Message, Tool
 from sglang_cohere.chat.markers import Generation
 from sglang_cohere.chat.prompt.grammar import grammar_for
 from sglang_cohere.host.http import limits
-from sglang_cohere.host.http.grammar_checks import check_grammars
+from sglang_cohere.host.http.checks.grammar import check_grammars
 from support.chat import KEY, QUESTION
 
-PAGE = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "operations.md").read_text()
 STRING = {"type": "string"}
 CHAT = {"model": "m", "messages": QUESTION, "max_tokens": 1}
 ALL_IDS = list(range(256_000))

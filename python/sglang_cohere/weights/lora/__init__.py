@@ -1,0 +1,1 @@
+"""What is in a LoRA adapter, and whether it fits the model."""
