@@ -33,6 +33,7 @@ def emulated(folder, backend, *flags, fault="", config=GPU_SHAPED):
 def served(request, tmp_path_factory):
     with emulated(tmp_path_factory.mktemp(request.param), request.param) as served:
         assert "our Triton kernels" in served.server.log
+        assert ("loses a key 32k tokens back" in served.server.log) == (request.param == "aiter")
         is_hybrid = request.param != "aiter"
         assert bool(served.server.memory_usage()["token_capacity_swa"]) == is_hybrid
         assert served.server.get("/server_info")["enable_unified_memory"] == is_hybrid
