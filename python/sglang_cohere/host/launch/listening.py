@@ -7,15 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
-from sglang_cohere.host.attaching import was_asked_for
-from sglang_cohere.host.manifest import Need
+from sglang_cohere.host.launch.quantization import on_our_cpu_platform
 
 _LOOPBACK = "127.0.0.1"
 
 
 def is_guarded(hf_config: Any) -> bool:
     """Other models keep SGLang's open defaults, unless they run on our CPU platform."""
-    return is_ours(hf_config) or was_asked_for(Need.CPU)
+    return is_ours(hf_config) or on_our_cpu_platform()
 
 
 def is_loopback(host: str) -> bool:

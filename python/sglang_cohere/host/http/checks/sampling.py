@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from sglang_cohere.host.cpu.seeds import is_deterministic
 from sglang_cohere.host.http.limits import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 from sglang_cohere.host.launch.quantization import on_our_cpu_platform
 
@@ -42,7 +43,7 @@ def check_logprobs(request: Any, vocab_size: int) -> None:
 
 def _check_seed_is_honoured() -> None:
     """Our CPU sampler always honours a seed. SGLang's drops it beside drafts."""
-    from sglang.srt.runtime_context import get_exec, get_spec
+    from sglang.srt.runtime_context import get_spec
 
     drafts = get_spec().speculative_algorithm
     if not drafts or on_our_cpu_platform():
@@ -50,7 +51,7 @@ def _check_seed_is_honoured() -> None:
     problem = f"This GPU server drafts with {drafts}, and would ignore the seed."
     if drafts.upper() not in _SEEDED_DRAFTS:
         raise ValueError(f"{problem} Send no seed or temperature 0, or start it with no drafts.")
-    if not get_exec().deterministic.enable_deterministic_inference:
+    if not is_deterministic():
         raise ValueError(
             f"{problem} Send no seed or temperature 0, or start it with "
             "--enable-deterministic-inference."
