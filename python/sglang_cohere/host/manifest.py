@@ -234,7 +234,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "cpu.defaults:skip_stock_thread_setup"),
         Hook("replace", "configs.update_config.adjust_config_with_unaligned_cpu_tp(model_config)",
              "cpu.defaults:keep_true_sizes"),
-        Hook("after", "utils.get_free_cpu_memory()", "cpu.defaults:count_page_cache_as_free"),
+        Hook("replace", "utils.get_free_cpu_memory()", "cpu.defaults:count_page_cache_as_free"),
         Hook("after", "utils.get_available_gpu_memory()", "cpu.defaults:share_memory"),
         Hook("before", f"{_KV_SETUP}.config_from_budget(self, budget_bytes, *, cap_tokens)",
              "cpu.defaults:limit_default_pool"),

@@ -69,7 +69,7 @@ def keep_true_sizes(model_config: Any, *_: Any) -> Any:
     return model_config
 
 
-def count_page_cache_as_free(*_: Any) -> int:
+def count_page_cache_as_free() -> int:
     """Gives the room in the tightest control group, with the page cache that it would give up.
 
     Why: reading the weights fills a container's memory limit with page cache, and SGLang then

@@ -48,9 +48,8 @@ class Peaks:
         def is_used(row: int) -> bool:
             index = row // width
             depth = int(positions[row] - positions[index * width])
-            wanted = requests[index].sampling_params.max_new_tokens - len(
-                requests[index].output_ids
-            )
+            request = requests[index]
+            wanted = request.sampling_params.max_new_tokens - len(request.output_ids)
             is_on_path = not depth or written[index][depth - 1 : depth] == [tokens[row]]
             return is_on_path and depth < min(lengths[index], wanted)
 
@@ -84,10 +83,10 @@ def end_broken_requests(_processor: Any, batch: Any, result: Any) -> None:
     Remove when: `note_peaks` goes.
     """
     if peaks := peaks_of(result.logits_output):
-        message = explain_not_finite(batch.model_config.dtype)
         for index in peaks.broken(batch.reqs, result):
             # Nothing is drawn after a prompt's earlier chunks.
             if (request := batch.reqs[index]) is not batch.chunked_req:
+                message = explain_not_finite(batch.model_config.dtype)
                 request.request_finish(FINISH_ABORT(message, HTTPStatus.BAD_REQUEST))
                 # torch_native masks a key by adding to its score, which leaves a NaN.
                 request.skip_radix_cache_insert = True
