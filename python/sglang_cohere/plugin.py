@@ -8,7 +8,7 @@ from sglang_cohere.host.failure import stop_cohere_models_on_error
 
 def register() -> None:
     with stop_cohere_models_on_error():
-        from sglang_cohere.host.launch.entrances import attach_for_launch
+        from sglang_cohere.host.plugin_loading import attach_for_launch
 
         attach_for_launch()
 
@@ -16,7 +16,7 @@ def register() -> None:
 def choose_platform() -> str | None:
     """Names our CPU platform, unless SGLang has a device or a CPU engine of its own."""
     with stop_cohere_models_on_error():
-        from sglang_cohere.host.launch.entrances import watch_arguments
+        from sglang_cohere.host.plugin_loading import watch_arguments
 
         watch_arguments()
     return "sglang_cohere.host.cpu.platform.CpuPlatform" if needs_our_platform() else None

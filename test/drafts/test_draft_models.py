@@ -11,7 +11,7 @@ import torch
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.server import serve
-from sglang_cohere.host.drafting.ngram import guess_next
+from sglang_cohere.host.cpu.drafting.ngram import guess_next
 from support import drafts
 from support.checkpoints.gguf_models import write_gguf
 from support.drafts import assert_greedy, draft_flags, generate

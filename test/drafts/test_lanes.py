@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_cohere.host.drafting.lanes import Lanes
+from sglang_cohere.host.cpu.drafting.lanes import Lanes
 
 CAPACITY, DRAFTS = 24, 3
 

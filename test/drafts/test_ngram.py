@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_cohere.host.drafting.ngram import guess_next
+from sglang_cohere.host.cpu.drafting.ngram import guess_next
 
 DOCUMENT = list(range(100, 140))
 

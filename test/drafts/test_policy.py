@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sglang_cohere.host.drafting.policy import AdaptiveLength
+from sglang_cohere.host.cpu.drafting.policy import AdaptiveLength
 
 MOST_DRAFTS = 11
 PROMPT_TOKENS = 50

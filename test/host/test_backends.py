@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host.model.windows import window_arguments
-from sglang_cohere.host.scheduler.speculation import check_speculation
+from sglang_cohere.host.launch.speculation import check_speculation
+from sglang_cohere.host.launch.windows import window_arguments
 from support.host.resolving import backend_on_amd, in_fresh_process, resolve
 from support.models import COMMAND_R, write_config
 

@@ -25,7 +25,7 @@ def test_processes_that_load_no_plugins_still_get_our_class(tmp_path):
 
 def test_platform_entry_point_watches_for_flags_beside_a_gpu_too(monkeypatch):
     monkeypatch.setattr("torch.accelerator.is_available", lambda: True)
-    with mock.patch("sglang_cohere.host.launch.entrances.watch_arguments") as watch:
+    with mock.patch("sglang_cohere.host.plugin_loading.watch_arguments") as watch:
         assert plugin.choose_platform() is None
     watch.assert_called_once_with()
 

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host.http.tokenizer import restore_text_splitting
+from sglang_cohere.host.launch.tokenizer import restore_text_splitting
 from support.chat import coheres_tokenizer_json
 from support.host.resolving import freed_bytes_after_tokenizer, in_fresh_process, tokenize
 from support.models import write_config

@@ -93,7 +93,7 @@ def test_install_builds_a_wheel_with_the_kernels_and_no_harness(tmp_path):
     subprocess.run(command, check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     assert "sglang_cohere/cpu/libkernels_portable.so" in names
-    assert "sglang_cohere/host/model/calibration.txt" in names
+    assert "sglang_cohere/host/model/weights/calibration.txt" in names
     assert not [name for name in names if "harness" in name or "csrc" in name]
 
 

@@ -218,7 +218,7 @@ def start_spying(settings):
     """SGLang calls this in the scheduler."""
     from sglang.srt.models.dflash import DFlashDraftModel
 
-    from sglang_cohere.host.drafting.runner import DraftRunner
+    from sglang_cohere.host.cpu.drafting.runner import DraftRunner
     from sglang_cohere.models.eagle import EagleCohereForCausalLM
 
     @kernel

@@ -27,7 +27,7 @@ from sglang_cohere.evals.reference import Reference
 from sglang_cohere.evals.results import write_result
 from sglang_cohere.evals.server import serve
 from sglang_cohere.evals.twin import LEAN_SOURCE, download_source, ensure_twin
-from sglang_cohere.host.model.calibration import passage_text
+from sglang_cohere.host.model.weights.calibration import passage_text
 
 # The format that each of ours should match, of llama.cpp's and of ik_llama.cpp's.
 MATCHES = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0"}

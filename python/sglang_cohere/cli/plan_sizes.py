@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.host.model.windows import keeps_hybrid_pool, keeps_shared_pool, window_arguments
+from sglang_cohere.host.launch.windows import keeps_hybrid_pool, keeps_shared_pool, window_arguments
 from sglang_cohere.sizing.capacity import (
     CPU_POOL_SHARE,
     CPU_REQUESTS,

@@ -70,15 +70,15 @@ _SAFE_DEFAULTS = (
 
 MANIFEST: dict[Need, tuple[Hook, ...]] = {
     Need.EVERY_PROCESS: (
-        Hook("step", "handle_hardware_runtime_validation", "launch.entrances:load_plugin"),
+        Hook("step", "handle_hardware_runtime_validation", "plugin_loading:load_plugin"),
     ),
     Need.EVERY_LAUNCH: (
         Hook("step", "handle_model_source_paths", "launch.checkpoint_files:prepare_files"),
-        Hook("step", "handle_speculative_decoding", "scheduler.speculation:draft_chains"),
-        Hook("step", "handle_speculative_decoding", "scheduler.speculation:read_speculators_draft"),
+        Hook("step", "handle_speculative_decoding", "launch.speculation:draft_chains"),
+        Hook("step", "handle_speculative_decoding", "launch.speculation:read_speculators_draft"),
         Hook("step", "handle_load_format", "launch.quantization:choose_load_format"),
-        Hook("step", "handle_page_major_kv_layout", "scheduler.shared_pool:share_by_default"),
-        Hook("step", "handle_unified_memory_pool", "scheduler.shared_pool:allow_our_drafts"),
+        Hook("step", "handle_page_major_kv_layout", "launch.shared_pool:share_by_default"),
+        Hook("step", "handle_unified_memory_pool", "launch.shared_pool:allow_our_drafts"),
         Hook("step", "handle_other_validations", "launch.arguments:check_arguments"),
         Hook("step", "handle_other_validations", "launch.signals:stop_all_on_sigterm"),
         Hook("before", "hf_transformers.common.get_hf_text_config(config)",
@@ -90,22 +90,23 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("after", "arg_groups.model_override_base.get_default_attn_backend"
              "(server_args, use_mla_backend, model_config)", "launch.arguments:avoid_aiter"),
         Hook("around", "model_loader.utils.get_model_architecture(model_config)",
-             "launch.registry:choose_model"),
+             "model.registry:choose_model"),
         Hook("around", "managers.multimodal_processor.get_mm_processor_cls(hf_config)",
-             "launch.registry:choose_processor"),
+             "model.registry:choose_processor"),
         Hook("around", f"{_LOADER}._get_weights_iterator(self, source)",
              "launch.checkpoint_files:read_weights"),
         Hook("around", "model_loader.loader.get_model_loader(load_config, model_config)",
-             "model.rank_weights:choose_loader"),
+             "model.weights.rank_weights:choose_loader"),
         Hook("around", "model_executor.model_runner_components.weight_updater"
              "._model_load_weights_direct(model, named_tensors)",
-             "model.rank_weights:update_directly"),
+             "model.weights.rank_weights:update_directly"),
         Hook("after", "model_executor.pool_configurator.create_memory_pool_configurator(kvc)",
              "scheduler.pool:size_hybrid_pool"),
         Hook("after", f"{_TOKENIZER}._fix_v5_tokenizer_components"
-             "(tokenizer, model_name_or_path, revision)", "http.tokenizer:restore_text_splitting"),
+             "(tokenizer, model_name_or_path, revision)",
+             "launch.tokenizer:restore_text_splitting"),
         Hook("after", f"{_TOKENIZER}._apply_post_load_fixes()",
-             "http.tokenizer:release_parsed_vocabulary"),
+             "launch.tokenizer:release_parsed_vocabulary"),
         *_SAFE_DEFAULTS,
         Hook("after", f"{_MANAGER}.init_tokenizer_and_processor(self)",
              "http.checks.request:limit_inputs"),
@@ -121,13 +122,13 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
              "http.checks.request:check_request"),
         Hook("before", f"{_MANAGER}._validate_one_request(self, obj, input_ids)",
-             "http.tokenizer:drop_second_bos"),
+             "launch.tokenizer:drop_second_bos"),
     ),
     Need.MODEL: (
         Hook("before", f"{_LOADER}._get_all_weights(self, model_config, model)",
              "launch.checkpoint_files:list_files"),
         Hook("after", "mem_cache.kv.routed_cache.RoutedKVCache.__init__(self, *, arena)",
-             "scheduler.shared_pool:report_bytes"),
+             "launch.shared_pool:report_bytes"),
         Hook("after", "managers.schedule_batch.ScheduleBatch.prepare_for_extend(self)",
              "scheduler.embeddings:place_embeddings"),
         Hook("after", "model_executor.model_runner.ModelRunner.forward(self, forward_batch)",
@@ -145,7 +146,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "scheduler.grammars:flush_without_waiting"),
         Hook("around", "model_executor.model_runner_components.weight_updater.WeightUpdater"
              ".update_weights_from_disk(self, model_path, load_format, weight_name_filter)",
-             "model.rank_weights:check_before_update"),
+             "model.weights.rank_weights:check_before_update"),
     ),
     Need.HTTP: (
         Hook("around", "entrypoints.openai.serving_base.OpenAIServingBase"
@@ -221,13 +222,13 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     ),
     Need.SHARDED_STATE: (
         Hook("override", f"{_LOADER}._get_weights_iterator(self, source)",
-             "model.sharded_loader:RankFileLoader._get_weights_iterator"),
+             "model.weights.sharded_loader:RankFileLoader._get_weights_iterator"),
     ),
     Need.CPU: (
         Hook("step", "handle_missing_default_values", "cpu.defaults:default_device"),
         Hook("step", "handle_missing_default_values", "cpu.refusals:refuse_gpu_flags"),
         Hook("step", "handle_cpu_backends", "cpu.defaults:default_backends"),
-        Hook("step", "handle_speculative_decoding", "drafting.flags:prepare_drafts"),
+        Hook("step", "handle_speculative_decoding", "cpu.drafting.flags:prepare_drafts"),
         Hook("replace", "utils.numa_utils.init_threads_binding(*, numa_index, world_size)",
              "cpu.defaults:share_cores"),
         Hook("replace", "distributed.bootstrap._init_cpu_threads_env()",
@@ -248,7 +249,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "cpu.refusals:refuse_release"),
         Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
              "req_to_token, start_offset, end_offset, out_cache_loc)",
-             "drafting.hooks:record_draft_slots"),
+             "cpu.drafting.hooks:record_draft_slots"),
         Hook("after", "model_executor.forward_batch_info.ForwardBatch.init_new(cls, batch)",
              "cpu.seeds:note_seeds"),
         Hook("replace", "model_executor.model_runner.ModelRunner"
@@ -257,9 +258,9 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     ),
     Need.CPU_SCHEDULER: (
         Hook("before", f"{_SCHEDULER}._handle_generate_request(self, recv_req)",
-             "drafting.hooks:hide_min_p"),
+             "cpu.drafting.hooks:hide_min_p"),
         Hook("before", f"{_SCHEDULER}.init_req_max_new_tokens(self, req)",
-             "drafting.hooks:restore_min_p"),
+             "cpu.drafting.hooks:restore_min_p"),
         Hook("around", "layers.sampler.sampler_argmax(logits)", "cpu.shortcuts:pick_best_tokens"),
         Hook("override", "layers.sampler.Sampler._sample_from_probs(self, probs, sampling_info, "
              "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),

@@ -144,13 +144,13 @@ class _OnCpu(TorchFunctionMode):
 
 
 def _tell_triton_decode(window):
-    from sglang_cohere.host.model import windows
+    from sglang_cohere.host.launch import windows
 
     windows.window_arguments = lambda right, *_: windows.WindowArguments(right, window or right)
 
 
 def _allow_trees():
-    from sglang_cohere.host.scheduler import speculation
+    from sglang_cohere.host.launch import speculation
 
     speculation.verifies_trees = lambda _: True
 

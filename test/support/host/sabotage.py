@@ -23,13 +23,13 @@ class _FailingImport:
 
 
 def _break_offer_methods():
-    target = "sglang_cohere.host.launch.entrances.offer_methods"
+    target = "sglang_cohere.host.plugin_loading.offer_methods"
     mock.patch(target, side_effect=RuntimeError("sabotaged")).start()
 
 
 def _break_a_first_import():
     """The module stays importable by name, as a pickle needs it, but not from `register`."""
-    entrances = sys.modules["sglang_cohere.host.launch.entrances"]
+    entrances = sys.modules["sglang_cohere.host.plugin_loading"]
     error = ImportError("sabotaged")
     mock.patch.object(entrances, "attach_for_launch", side_effect=error).start()
 
@@ -37,7 +37,7 @@ def _break_a_first_import():
 FAULTS = {
     "offer_methods": _break_offer_methods,
     "an import of register": _break_a_first_import,
-    "a hook's module": lambda: _FailingImport("sglang_cohere.host.launch.registry"),
+    "a hook's module": lambda: _FailingImport("sglang_cohere.host.model.registry"),
 }
 
 
@@ -66,7 +66,7 @@ def receive_after(fault, pickled):
 
 
 def register_without_steps():
-    _FailingImport("sglang_cohere.host.launch.entrances")
+    _FailingImport("sglang_cohere.host.plugin_loading")
     _FailingImport("sglang.srt.arg_groups.resolution_hooks")
     plugin.register()
 

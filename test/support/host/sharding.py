@@ -44,8 +44,8 @@ def load_each_rank(path):
     load_plugins()
     arguments = resolved_arguments(path, ["--attention-backend", "triton", "--tp-size", "8"])
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
-    from sglang_cohere.host.model.parameters import fill_parameters
     from sglang_cohere.host.model.runtime import current_runtime
+    from sglang_cohere.host.model.weights.parameters import fill_parameters
     from sglang_cohere.models.cohere2 import CohereModel
 
     config = model_config_of(arguments).hf_config

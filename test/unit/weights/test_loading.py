@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from sglang_cohere.evals.random_model import SMALL, random_tensors
-from sglang_cohere.host.model.parameters import fill_parameters
+from sglang_cohere.host.model.weights.parameters import fill_parameters
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.names import EMBEDDING, HEAD

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sglang_cohere.evals.random_model import SMALL, random_tensors
-from sglang_cohere.host.model.loading import WeightLoader
+from sglang_cohere.host.model.weights.loading import WeightLoader
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.choice import reader_for

@@ -13,8 +13,8 @@ from sglang_cohere.cpu.attention import MAX_HEAD_DIM, BoundAttention, PagedBatch
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.host.cpu.kv_access import layer_cache, slot_translator
 from sglang_cohere.host.cpu.seeds import needs_invariant_attention
+from sglang_cohere.host.launch.windows import CPU_BACKEND
 from sglang_cohere.host.model.outputs import new_token_counts
-from sglang_cohere.host.model.windows import CPU_BACKEND
 
 
 class CpuAttentionBackend(AttentionBackend):

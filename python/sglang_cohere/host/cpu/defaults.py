@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.model.windows import CPU_BACKEND
+from sglang_cohere.host.launch.windows import CPU_BACKEND
 from sglang_cohere.sizing.capacity import CPU_POOL_SHARE, CPU_REQUESTS, cpu_pool_tokens
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
 from sglang_cohere.host.attaching import attach, attach_now
 from sglang_cohere.host.launch.quiet import hide_gpu_warnings
+from sglang_cohere.host.launch.windows import CPU_BACKEND
 from sglang_cohere.host.manifest import Need, hooks_for
-from sglang_cohere.host.model.windows import CPU_BACKEND
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -58,7 +58,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         register_sampler_backend("pytorch", _create_sampler)
 
     def get_speculative_worker_cls(self, algorithm: str) -> type | None:
-        from sglang_cohere.host.drafting.worker import ChainWorker
+        from sglang_cohere.host.cpu.drafting.worker import ChainWorker
 
         return ChainWorker if algorithm == "NGRAM" else None
 

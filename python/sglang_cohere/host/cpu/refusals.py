@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
-from sglang_cohere.host.model.windows import CPU_BACKEND
+from sglang_cohere.host.launch.windows import CPU_BACKEND
 
 _GPU_SWITCHES = (
     "enable_flexkv",

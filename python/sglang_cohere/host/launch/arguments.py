@@ -8,10 +8,10 @@ from typing import Any
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.attaching import require_attached
 from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.launch.entrances import LoadsPluginsOnArrival
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
-from sglang_cohere.host.model.windows import CPU_BACKEND, window_arguments
-from sglang_cohere.host.scheduler.speculation import check_speculation
+from sglang_cohere.host.launch.speculation import check_speculation
+from sglang_cohere.host.launch.windows import CPU_BACKEND, window_arguments
+from sglang_cohere.host.plugin_loading import LoadsPluginsOnArrival
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.lora.adapters import check_adapter_path
 from sglang_cohere.weights.shards import Shard

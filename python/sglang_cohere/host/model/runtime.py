@@ -17,9 +17,9 @@ from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.gpu.product import product_pays
 from sglang_cohere.host.cpu.seeds import is_deterministic
 from sglang_cohere.host.launch.quantization import quantization_of, reader_of
+from sglang_cohere.host.launch.windows import CPU_BACKEND, WindowArguments, window_arguments
 from sglang_cohere.host.model.stages import stage_of
 from sglang_cohere.host.model.triton_choice import uses_triton
-from sglang_cohere.host.model.windows import CPU_BACKEND, WindowArguments, window_arguments
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.formats.reader import Reader
 from sglang_cohere.weights.shards import Shard, Stage

@@ -8,13 +8,13 @@ from sglang.srt.runtime_context import get_device, get_memory, get_spec
 from torch import Tensor, nn
 
 from sglang_cohere.host.attaching import attach_now
-from sglang_cohere.host.launch.banner import announce
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.host.manifest import Need
-from sglang_cohere.host.model.calibration import skip_calibration
-from sglang_cohere.host.model.loading import WeightLoader
+from sglang_cohere.host.model.banner import announce
 from sglang_cohere.host.model.runtime import Runtime, current_runtime, current_window
-from sglang_cohere.host.model.weight_reading import read_rows
+from sglang_cohere.host.model.weights.calibration import skip_calibration
+from sglang_cohere.host.model.weights.loading import WeightLoader
+from sglang_cohere.host.model.weights.reading import read_rows
 from sglang_cohere.weights.rank_tensors import as_checkpoint_tensors
 
 

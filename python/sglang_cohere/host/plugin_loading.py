@@ -8,8 +8,8 @@ from sglang_cohere.host.attaching import attach, require_attached, was_asked_for
 from sglang_cohere.host.failure import stop_cohere_models_on_error
 from sglang_cohere.host.launch.quantization import offer_methods
 from sglang_cohere.host.launch.quiet import hide_applied_hooks, hide_mistral_warning
-from sglang_cohere.host.launch.registry import offer_processors
 from sglang_cohere.host.manifest import Need, hooks_for
+from sglang_cohere.host.model.registry import offer_processors
 
 _ENTRY_POINT = "cohere"
 

@@ -10,10 +10,10 @@ from tqdm import tqdm
 
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.memory import release_freed_memory
-from sglang_cohere.host.model.calibration import calibrating, passage_ids
-from sglang_cohere.host.model.packing_once import PackedCopy
-from sglang_cohere.host.model.parameters import fill_parameters
 from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.host.model.weights.calibration import calibrating, passage_ids
+from sglang_cohere.host.model.weights.packed_copy import PackedCopy
+from sglang_cohere.host.model.weights.parameters import fill_parameters
 from sglang_cohere.weights.formats.choice import checked_as_quantised, read_matrices
 from sglang_cohere.weights.mlx_on_gpu import for_gpu
 from sglang_cohere.weights.names import Shapes, checkpoint_shapes

@@ -15,9 +15,9 @@ from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
 from torch import Tensor
 
-from sglang_cohere.host.drafting.acceptance import accept
-from sglang_cohere.host.drafting.chain import Chain, start_chain
-from sglang_cohere.host.drafting.drafter import Drafter
+from sglang_cohere.host.cpu.drafting.acceptance import accept
+from sglang_cohere.host.cpu.drafting.chain import Chain, start_chain
+from sglang_cohere.host.cpu.drafting.drafter import Drafter
 
 
 class ChainWorker(BaseSpecWorker):

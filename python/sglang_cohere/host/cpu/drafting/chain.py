@@ -5,8 +5,8 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_exec
 
-from sglang_cohere.host.drafting.grammar import GrammarWalk
-from sglang_cohere.host.drafting.ngram import guess_next
+from sglang_cohere.host.cpu.drafting.grammar import GrammarWalk
+from sglang_cohere.host.cpu.drafting.ngram import guess_next
 
 
 @dataclass

@@ -7,8 +7,8 @@ import torch
 from sglang.srt.runtime_context import get_device
 
 from sglang_cohere.cpu.library import active_library
+from sglang_cohere.host.launch.windows import CPU_BACKEND
 from sglang_cohere.host.model.runtime import Runtime
-from sglang_cohere.host.model.windows import CPU_BACKEND
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.host.launch.quantization import METHODS
-from sglang_cohere.host.model.windows import CPU_BACKEND
+from sglang_cohere.host.launch.windows import CPU_BACKEND
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.model.windows import CPU_BACKEND, keeps_shared_pool, window_arguments
+from sglang_cohere.host.launch.windows import CPU_BACKEND, keeps_shared_pool, window_arguments
 from sglang_cohere.sizing.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
 from sglang_cohere.spec import ModelSpec
 

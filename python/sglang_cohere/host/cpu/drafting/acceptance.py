@@ -15,7 +15,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from torch import Tensor
 
-from sglang_cohere.host.drafting.chain import Chain
+from sglang_cohere.host.cpu.drafting.chain import Chain
 from sglang_cohere.host.scheduler.non_finite import Peaks, peaks_of
 
 _LOGPROB_LISTS = (

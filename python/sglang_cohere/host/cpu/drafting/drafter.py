@@ -8,11 +8,11 @@ from typing import Any
 from sglang.srt.runtime_context import get_parallel, get_spec
 from torch import Tensor
 
-from sglang_cohere.host.drafting.chain import Chain
-from sglang_cohere.host.drafting.lanes import Feed, Lanes
-from sglang_cohere.host.drafting.policy import AdaptiveLength, FixedLength
-from sglang_cohere.host.drafting.runner import DraftRunner
-from sglang_cohere.host.drafting.target_states import TargetStates
+from sglang_cohere.host.cpu.drafting.chain import Chain
+from sglang_cohere.host.cpu.drafting.lanes import Feed, Lanes
+from sglang_cohere.host.cpu.drafting.policy import AdaptiveLength, FixedLength
+from sglang_cohere.host.cpu.drafting.runner import DraftRunner
+from sglang_cohere.host.cpu.drafting.target_states import TargetStates
 
 # A larger batch keeps a CPU's multipliers busy without drafts.
 _LANES = 8

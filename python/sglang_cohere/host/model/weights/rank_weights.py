@@ -24,7 +24,7 @@ def choose_loader(
     # With one of SGLang's quantisation methods, the layers and their names are SGLang's.
     if model_config.quantization or model_config.model_impl not in OUR_IMPLEMENTATIONS:
         return loader
-    from sglang_cohere.host.model.sharded_loader import loader_for
+    from sglang_cohere.host.model.weights.sharded_loader import loader_for
 
     return loader_for(loader, model_config)
 

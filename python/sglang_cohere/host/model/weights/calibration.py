@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
-from sglang_cohere.host.http.tokenizer import served_tokenizer
+from sglang_cohere.host.launch.tokenizer import served_tokenizer
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.host.model.stages import receive_from_previous_stage, send_to_next_stage
 from sglang_cohere.spec import ModelSpec

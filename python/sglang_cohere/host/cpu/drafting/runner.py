@@ -17,8 +17,8 @@ from sglang_cohere.cpu.abi import size_class
 from sglang_cohere.cpu.attention import BoundAttention, PagedBatch
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.memory import huge_zeros, release_pages
-from sglang_cohere.host.drafting.flags import draft_config
-from sglang_cohere.host.drafting.lanes import Feed
+from sglang_cohere.host.cpu.drafting.flags import draft_config
+from sglang_cohere.host.cpu.drafting.lanes import Feed
 from sglang_cohere.host.model.stages import gather_columns
 
 # A lane that is far behind catches up in pieces, which bounds the activations.

@@ -1,0 +1,1 @@
+"""How SGLang loads, replaces and reads the weights of our models."""
