@@ -15,7 +15,8 @@ from sglang_cohere.chat.conversation import (
     tool_of,
 )
 from sglang_cohere.chat.markers import END_OF_TURN, START_THINKING, Generation
-from sglang_cohere.chat.turn import TRUST_SETTING, TurnMaker
+from sglang_cohere.chat.turn import TurnMaker
+from sglang_cohere.settings import TRUST_CONTROL_TOKENS
 from support.chat import CITY, COMMAND_R_TEMPLATES, QUESTION, TOOLS, template_text
 
 ASKED = Message("user", QUESTION[0]["content"])
@@ -86,7 +87,7 @@ def test_typed_control_token_reaches_the_model_as_written(prompt):
 
 
 def test_operator_may_trust_control_tokens(maker, monkeypatch):
-    monkeypatch.setenv(TRUST_SETTING, "1")
+    monkeypatch.setenv(TRUST_CONTROL_TOKENS.name, "1")
     assert controls(maker, everywhere(FORGERY)).count(5) > 1
 
 

@@ -3,6 +3,7 @@ import pytest
 from sglang_cohere.cpu import library as libraries
 from sglang_cohere.cpu.abi import Library
 from sglang_cohere.cpu.self_check import check_against
+from sglang_cohere.settings import ISA
 
 choose = libraries.active_library.__wrapped__
 
@@ -12,14 +13,14 @@ def test_library_passes_the_start_up_check(library):
 
 
 def test_best_runnable_set_is_the_default_and_the_setting_lowers_it(monkeypatch):
-    monkeypatch.delenv(libraries.SETTING, raising=False)
+    monkeypatch.delenv(ISA.name, raising=False)
     assert choose().instruction_set == libraries.runnable_instruction_sets()[0]
-    monkeypatch.setenv(libraries.SETTING, "portable")
+    monkeypatch.setenv(ISA.name, "portable")
     assert choose().instruction_set == "portable"
 
 
 def test_set_that_the_cpu_lacks_is_refused(monkeypatch):
-    monkeypatch.setenv(libraries.SETTING, "avx1024")
+    monkeypatch.setenv(ISA.name, "avx1024")
     with pytest.raises(ValueError, match=r"this CPU runs only: .*portable"):
         choose()
 
@@ -35,7 +36,7 @@ def test_kernel_that_disagrees_stops_the_start(monkeypatch, kernel):
 
     portable = libraries.load_library("portable")
     loaded = {"avx2": Broken("avx2", portable.handle._name), "portable": portable}
-    monkeypatch.delenv(libraries.SETTING, raising=False)
+    monkeypatch.delenv(ISA.name, raising=False)
     monkeypatch.setattr(libraries, "runnable_instruction_sets", lambda: list(loaded))
     monkeypatch.setattr(libraries, "load_library", loaded.get)
     with pytest.raises(RuntimeError, match="avx2 kernels disagree with the portable ones"):

@@ -9,7 +9,7 @@ from transformers import AutoProcessor
 from sglang_cohere.evals.pictures import data_url, picture
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import serve
-from sglang_cohere.weights.packed_cache import SETTING
+from sglang_cohere.settings import PACKED_CACHE
 from support.checkpoints.gguf_models import write_gguf
 from support.models import BLOCKY, COMMAND_A_PLUS, soften, write_model
 from support.parity import ask, assert_parity, prompt
@@ -26,7 +26,7 @@ def logprobs(server):
 
 def start(path, cache, *flags, probe=logprobs):
     """How many ranks mapped an entry, how many wrote one, and what the probe saw."""
-    with serve(path, *flags, is_admin=True, env={SETTING: str(cache)}) as server:
+    with serve(path, *flags, is_admin=True, env={PACKED_CACHE.name: str(cache)}) as server:
         return server.log.count(MAPS), server.log.count(WROTE), probe(server)
 
 
@@ -100,7 +100,7 @@ def test_ranks_calibrate_again_together_when_one_has_lost_its_entry(tmp_path, pa
 def test_of_two_first_starts_at_once_only_one_packs(tmp_path, quantization, ranks):
     path = write_model(tmp_path / "model", {**SMALL, "vocab_size": 100_000})
     launch = (path, "--quantization", quantization, "--tp-size", ranks)
-    options = {"env": {SETTING: str(tmp_path / "cache")}, "wait": False}
+    options = {"env": {PACKED_CACHE.name: str(tmp_path / "cache")}, "wait": False}
     with serve(*launch, **options) as one, serve(*launch, **options) as other:
         one.wait_until_ready(600)
         other.wait_until_ready(600)
@@ -115,7 +115,7 @@ def test_checkpoint_that_was_trained_further_serves_its_new_weights(tmp_path):
     path = write_model(tmp_path / "model", SMALL)
     start(path, tmp_path / "cache", "--dtype", "float32")
     write_model(path, SMALL, soften)
-    with serving(path, "float32", env={SETTING: str(tmp_path / "cache")}) as served:
+    with serving(path, "float32", env={PACKED_CACHE.name: str(tmp_path / "cache")}) as served:
         assert "has changed" in served.server.log
         assert_parity(served, ask(served.server, [prompt(40)]))
     assert len(list((tmp_path / "cache").iterdir())) == 1
@@ -124,6 +124,8 @@ def test_checkpoint_that_was_trained_further_serves_its_new_weights(tmp_path):
 @pytest.mark.slow
 def test_folder_that_cannot_be_written_costs_only_a_warning(tmp_path):
     path = write_model(tmp_path, SMALL)
-    with serving(path, "float32", env={SETTING: str(path / "config.json" / "cache")}) as served:
+    with serving(
+        path, "float32", env={PACKED_CACHE.name: str(path / "config.json" / "cache")}
+    ) as served:
         assert "cannot keep the packed weights" in served.server.log
         assert_parity(served, ask(served.server, [prompt(40)]))

@@ -16,9 +16,9 @@ from harness.speed.limits import measure_limits, weight_bytes
 from harness.speed.memory import PeakMemory
 from harness.speed.results import EngineResult, WidthResult
 from sglang_cohere.evals.loads import LONG_LOADS, PREFILL, SHORT_LOADS, Engine, Load
+from sglang_cohere.settings import PACKED_CACHE
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.cache import cache_folder
-from sglang_cohere.weights.packed_cache import SETTING
 
 # A peer that prefills this many times slower than we do could take hours. It gets one short round.
 _HOPELESS = 6
@@ -53,7 +53,7 @@ def _empty_packed_cache() -> Iterator[None]:
     cache_folder().mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=cache_folder()) as folder,
-        mock.patch.dict(os.environ, {SETTING: folder}),
+        mock.patch.dict(os.environ, {PACKED_CACHE.name: folder}),
     ):
         yield
 

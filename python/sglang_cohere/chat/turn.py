@@ -1,7 +1,6 @@
 """Prepares the model's turn: its prompt, its grammar, and how its reply will be read."""
 
 import functools
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,8 +31,8 @@ from sglang_cohere.chat.prompt.traits import Traits
 from sglang_cohere.chat.reply.events import Citation, Reply
 from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
 from sglang_cohere.chat.reply.sources import Sources
+from sglang_cohere.settings import TRUST_CONTROL_TOKENS
 
-TRUST_SETTING = "SGLANG_COHERE_TRUST_CONTROL_TOKENS"
 _MARKER = re.compile("|".join(map(re.escape, OPENERS + CLOSERS)))
 
 
@@ -195,4 +194,4 @@ class TurnMaker:
 
 
 def new_escaper(openers: Iterable[str]) -> ControlTokenEscaper:
-    return ControlTokenEscaper(() if os.environ.get(TRUST_SETTING) == "1" else openers)
+    return ControlTokenEscaper(() if TRUST_CONTROL_TOKENS.is_on() else openers)

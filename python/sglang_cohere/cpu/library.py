@@ -1,7 +1,6 @@
 """Chooses the kernel library for this CPU."""
 
 import functools
-import os
 from pathlib import Path
 
 import torch
@@ -9,8 +8,8 @@ import torch
 import sglang_cohere.cpu
 from sglang_cohere.cpu.abi import Library
 from sglang_cohere.cpu.self_check import check_against
+from sglang_cohere.settings import ISA
 
-SETTING = "SGLANG_COHERE_ISA"
 # The instruction sets are listed with the fastest first.
 X86_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
 ARM_SETS = ("neon_dot", "neon")
@@ -37,20 +36,20 @@ def runnable_instruction_sets() -> list[str]:
 
 def has_amx() -> bool:
     """Whether oneDNN can use AMX. Naming an instruction set keeps every product on our kernels."""
-    return not os.environ.get(SETTING) and torch.cpu._is_amx_tile_supported()
+    return not ISA.text() and torch.cpu._is_amx_tile_supported()
 
 
 @functools.cache
 def active_library() -> Library:
     """The best library, or the one that the setting names, checked against the portable one."""
     runnable = runnable_instruction_sets()
-    chosen = os.environ.get(SETTING) or runnable[0]
+    chosen = ISA.text() or runnable[0]
     if chosen not in runnable:
-        raise ValueError(f"{SETTING}={chosen}, but this CPU runs only: {', '.join(runnable)}.")
+        raise ValueError(f"{ISA.name}={chosen}, but this CPU runs only: {', '.join(runnable)}.")
     library = load_library(chosen)
     if problem := check_against(library, load_library("portable")):
         raise RuntimeError(
             f"The {chosen} kernels disagree with the portable ones on this CPU ({problem}). "
-            f"Set {SETTING} to a lower one of {', '.join(runnable)}, and please report this."
+            f"Set {ISA.name} to a lower one of {', '.join(runnable)}, and please report this."
         )
     return library

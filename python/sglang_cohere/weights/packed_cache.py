@@ -23,12 +23,11 @@ from torch.utils.serialization import config as serialization
 
 from sglang_cohere.cpu.matrices.packed import Snapshot
 from sglang_cohere.cpu.snapshots import LAYOUT_VERSION, bytes_of
+from sglang_cohere.settings import PACKED_CACHE, PACKED_CACHE_GB
 from sglang_cohere.weights import cache
 
 logger = logging.getLogger(__name__)
 
-SETTING = "SGLANG_COHERE_PACKED_CACHE"
-SIZE_SETTING = "SGLANG_COHERE_PACKED_CACHE_GB"
 # Command R7B in bfloat16 and in every --quantization, with room to spare.
 _USUAL_GIGABYTES = 50
 _WEIGHTS = "weights.pt"
@@ -44,7 +43,7 @@ def packed_folder() -> Path | None:
     """None if the user has switched the cache off."""
     # Also with the cache off, this closes what an earlier release has left open.
     usual = cache.cache_folder() / "packed"
-    value = os.environ.get(SETTING, "")
+    value = PACKED_CACHE.text()
     if value == "0":
         return None
     return usual if value in ("", "1") else Path(value).expanduser()
@@ -138,13 +137,13 @@ class Entry:
 
 
 def _max_bytes() -> float:
-    value = os.environ.get(SIZE_SETTING) or _USUAL_GIGABYTES
+    value = PACKED_CACHE_GB.text() or _USUAL_GIGABYTES
     with contextlib.suppress(ValueError):
         if 0 < float(value) < math.inf:
             return float(value) * 1e9
     raise ValueError(
-        f"{SIZE_SETTING}={value} is not a positive number of gigabytes, such as "
-        f"{_USUAL_GIGABYTES}. {SETTING}=0 switches the cache off."
+        f"{PACKED_CACHE_GB.name}={value} is not a positive number of gigabytes, such as "
+        f"{_USUAL_GIGABYTES}. {PACKED_CACHE.name}=0 switches the cache off."
     )
 
 

@@ -18,9 +18,10 @@ import torch
 from sglang_cohere.cpu import snapshots
 from sglang_cohere.cpu.experts import PackedExperts
 from sglang_cohere.cpu.matrices.storage import Storage
+from sglang_cohere.settings import PACKED_CACHE, PACKED_CACHE_GB
 from sglang_cohere.spec import ExpertsSpec
 from sglang_cohere.weights import cache, packed_cache
-from sglang_cohere.weights.packed_cache import SETTING, SIZE_SETTING, Entry, packed_folder
+from sglang_cohere.weights.packed_cache import Entry, packed_folder
 
 VALUES = torch.arange(50_000.0)
 
@@ -158,7 +159,7 @@ def modes(folder):
 
 @pytest.mark.parametrize("setting", ["", "{}/on/another/disk"])
 def test_entry_is_private_and_read_only_under_any_umask(saved, own_cache, monkeypatch, setting):
-    monkeypatch.setenv(SETTING, setting.format(own_cache))
+    monkeypatch.setenv(PACKED_CACHE.name, setting.format(own_cache))
     umask = os.umask(0)
     try:
         Entry(packed_folder(), [saved.file], "").write({"weight": VALUES})
@@ -185,7 +186,7 @@ def test_what_the_release_left_open_is_closed(saved, own_cache, monkeypatch, set
         path.chmod(0o755 if path.is_dir() else 0o644)
     (own_cache / "link").symlink_to(saved.file)
     saved.file.chmod(0o644)
-    monkeypatch.setenv(SETTING, setting)
+    monkeypatch.setenv(PACKED_CACHE.name, setting)
     packed_folder()
     (own_cache / "link").unlink()
     assert modes(own_cache) == [{0o700}, {0o600}]
@@ -216,7 +217,7 @@ def present(saved):
 
 
 def bound_at(entries, monkeypatch):
-    monkeypatch.setenv(SIZE_SETTING, str(entries * VALUES.nbytes / 1e9))
+    monkeypatch.setenv(PACKED_CACHE_GB.name, str(entries * VALUES.nbytes / 1e9))
 
 
 def test_entry_used_longest_ago_gives_way_and_its_server_keeps_the_weights(saved, monkeypatch):
@@ -263,8 +264,10 @@ def test_old_entries_give_way_on_a_full_disk(saved, monkeypatch):
 
 @pytest.mark.parametrize("value", ["lots", "0", "-1", "nan"])
 def test_bound_that_is_no_size_is_refused(saved, monkeypatch, value):
-    monkeypatch.setenv(SIZE_SETTING, value)
-    with pytest.raises(ValueError, match=f"{SIZE_SETTING}={value} is not a positive number"):
+    monkeypatch.setenv(PACKED_CACHE_GB.name, value)
+    with pytest.raises(
+        ValueError, match=f"{PACKED_CACHE_GB.name}={value} is not a positive number"
+    ):
         saved.entry()
 
 
@@ -334,5 +337,5 @@ def test_small_copies_are_private_and_have_a_bound(saved, own_cache):
 def test_variable_moves_the_cache_or_switches_it_off(monkeypatch, own_cache, tmp_path):
     expected = {"": own_cache / "packed", "0": None, str(tmp_path): tmp_path}
     for value, folder in expected.items():
-        monkeypatch.setenv(SETTING, value)
+        monkeypatch.setenv(PACKED_CACHE.name, value)
         assert packed_folder() == folder

@@ -10,7 +10,7 @@ from typing import Any
 from sglang_cohere.evals.client import Client
 from sglang_cohere.evals.mmlu.asking import ask_all, prediction_of
 from sglang_cohere.evals.mmlu.backends import BACKENDS, Backend, connect
-from sglang_cohere.evals.mmlu.download import SETTING, ensure_data
+from sglang_cohere.evals.mmlu.download import ensure_data
 from sglang_cohere.evals.mmlu.journal import Journal
 from sglang_cohere.evals.mmlu.prompts import USUAL_SHOTS, Item, load_items, sample
 from sglang_cohere.evals.mmlu.scores import (
@@ -21,6 +21,7 @@ from sglang_cohere.evals.mmlu.scores import (
     scores_by_category,
 )
 from sglang_cohere.evals.results import stamped, write_result
+from sglang_cohere.settings import MMLU_DIR
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -139,7 +140,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Score an SGLang or OpenAI-style server on MMLU.")
     add = parser.add_argument
     add("--ntrain", "-k", type=_at_least(0), default=USUAL_SHOTS, help="examples per prompt")
-    add("--data_dir", "-d", type=Path, help=f"holds dev and test (default: ${SETTING}, or a cache)")
+    add(
+        "--data_dir",
+        "-d",
+        type=Path,
+        help=f"holds dev and test (default: ${MMLU_DIR.name}, or a cache)",
+    )
     add("--save_dir", "-s", type=Path, help="write the scores per category to summary.json here")
     add("--nsub", type=_at_least(1), default=60, help="score only the first subjects")
     add("--parallel", type=_at_least(1), default=64, help="requests in flight")

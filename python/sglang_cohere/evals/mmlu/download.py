@@ -1,7 +1,6 @@
 """Finds MMLU's files, and fetches them when they are absent."""
 
 import hashlib
-import os
 import re
 import tarfile
 from pathlib import Path
@@ -9,9 +8,9 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from sglang_cohere.evals.mmlu.files import DataError
+from sglang_cohere.settings import MMLU_DIR
 from sglang_cohere.weights.cache import cache_folder, new_folder
 
-SETTING = "SGLANG_COHERE_MMLU_DIR"
 _REPOSITORY = "cais/mmlu"
 _ARCHIVE = "data.tar"
 _REVISION = "c30699e8356da336a370243923dbaf21066bb9fe"
@@ -21,7 +20,7 @@ _WANTED = re.compile(r"data/((dev|test)/\w+\.csv)")
 
 def ensure_data(folder: Path | None = None) -> Path:
     """The folder that holds dev/ and test/."""
-    folder = folder or Path(os.environ.get(SETTING) or cache_folder() / "mmlu")
+    folder = folder or Path(MMLU_DIR.text() or cache_folder() / "mmlu")
     for candidate in (folder, folder / "data"):
         if (candidate / "test").is_dir():
             return candidate
@@ -33,7 +32,7 @@ def ensure_data(folder: Path | None = None) -> Path:
         raise DataError(
             f"MMLU is not in {folder}, and the download failed ({type(error).__name__}). Get "
             f"{_ARCHIVE} from https://huggingface.co/datasets/{_REPOSITORY}, unpack it, and name "
-            f"its data folder with --data_dir or {SETTING}."
+            f"its data folder with --data_dir or {MMLU_DIR.name}."
         ) from error
     unpack(Path(archive), folder)
     return folder

@@ -17,9 +17,10 @@ from sglang_cohere.cpu import snapshots
 from sglang_cohere.cpu.matrices.packed import Snapshot
 from sglang_cohere.cpu.memory import mapped_weights
 from sglang_cohere.host.model.runtime import Runtime
+from sglang_cohere.settings import PACKED_CACHE
 from sglang_cohere.spec import LayerSpec, ModelSpec, NormSpec
 from sglang_cohere.weights.names import Shapes
-from sglang_cohere.weights.packed_cache import SETTING, Entry
+from sglang_cohere.weights.packed_cache import Entry
 
 logger = logging.getLogger(__name__)
 
@@ -76,14 +77,14 @@ class PackedCopy:
                 "them again. Set %s to another folder, or to 0.",
                 self._entry.folder.parent,
                 error,
-                SETTING,
+                PACKED_CACHE.name,
             )
             return
         logger.info(
             "sglang-cohere wrote %.2f GB of packed weights to %s for later starts (%s=0 does not).",
             snapshots.bytes_of(snapshot) / 1e9,
             self._entry.folder,
-            SETTING,
+            PACKED_CACHE.name,
         )
         if saved := self._entry.read():
             self._restore(saved)
