@@ -7,8 +7,8 @@ import torch
 
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.matrices import repack as repacking
+from sglang_cohere.cpu.matrices.checkpoint_matrix import QuantisedMatrix
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix
 from sglang_cohere.evals.checkpoint import read_tensors
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.names import EMBEDDING

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sglang_cohere.cpu.library import active_library
+from sglang_cohere.cpu.matrices.checkpoint_matrix import QuantisedMatrix
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix
 from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.evals.checkpoint import read_tensors
 from sglang_cohere.spec import parse_spec

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import DTYPES, FACTOR_DTYPES, Epilogue, Nibbles
-from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantised import (
+from sglang_cohere.cpu.matrices.checkpoint_matrix import (
     CodedRows,
     Coding,
     Factor,
     QuantisedMatrix,
     grid_codes,
 )
+from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
 

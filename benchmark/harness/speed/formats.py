@@ -14,8 +14,8 @@ from harness.speed.gguf_race import KINDS, race
 from harness.speed.report import describe_machine
 from harness.speed.stored_formats import FORMATS
 from sglang_cohere.cpu.abi import Epilogue
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.matrices.storage import LAYOUTS, Storage
 from sglang_cohere.cpu.threads import claim_cores
 

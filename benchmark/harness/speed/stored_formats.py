@@ -9,7 +9,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import QuantisedMatrix
 from sglang_cohere.weights.formats.choice import reader_for
 from sglang_cohere.weights.formats.reader import Stored
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from sglang_cohere.cpu import abi
 from sglang_cohere.cpu.abi import Epilogue
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantised import Weights
 from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.cpu.norm import Norm, describe_norm
 from sglang_cohere.spec import ExpertsSpec

@@ -8,10 +8,10 @@ from torch import Tensor
 from sglang_cohere.cpu.abi import Epilogue, Library
 from sglang_cohere.cpu.attention import PagedBatch, attend
 from sglang_cohere.cpu.heads import bind_heads
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Coding
 from sglang_cohere.cpu.matrices.coded import CodedMatrix
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
-from sglang_cohere.cpu.matrices.quantised import Coding
-from sglang_cohere.cpu.matrices.quantising import IntegerLayout, QuantisingMatrix
+from sglang_cohere.cpu.matrices.quantiser import IntegerLayout, QuantisingMatrix
 from sglang_cohere.cpu.norm import Norm
 
 # These are shares of the largest result. Only the bfloat16 dot product rounds its inputs.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import CodedRows, QuantisedMatrix, Weights
+from sglang_cohere.cpu.matrices.checkpoint_matrix import CodedRows, QuantisedMatrix, Weights
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.awq import FIELD_SHIFTS
 from sglang_cohere.weights.formats.reader import is_projection

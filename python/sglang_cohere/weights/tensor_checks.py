@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix, Weights
+from sglang_cohere.cpu.matrices.checkpoint_matrix import QuantisedMatrix, Weights
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.names import EMBEDDING, HEAD
 

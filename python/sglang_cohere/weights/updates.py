@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import Weights
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.names import EMBEDDING, HEAD, Shapes, checkpoint_shapes

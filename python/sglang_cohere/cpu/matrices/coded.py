@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Coding
 from sglang_cohere.cpu.matrices.packed import (
     PANEL_WIDTH,
     SECTION_PANELS,
@@ -19,7 +20,6 @@ from sglang_cohere.cpu.matrices.packed import (
     Snapshot,
     ceil_div,
 )
-from sglang_cohere.cpu.matrices.quantised import Coding
 from sglang_cohere.cpu.memory import huge_zeros
 
 _SECTION_WIDTH = SECTION_PANELS * PANEL_WIDTH

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Coding
 from sglang_cohere.cpu.matrices.coded import CodedMatrix
 from sglang_cohere.cpu.matrices.packed import SECTION_PANELS, Part, Snapshot, ceil_div
-from sglang_cohere.cpu.matrices.quantised import Coding
 
 _BLOCK_INPUTS = 256
 _LOW_BITS = 0x11111111

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.matrices.checkpoint_matrix import CodedRows, Factor, QuantisedMatrix
 from sglang_cohere.cpu.matrices.coded import CodedMatrix, FactorTable, groups_for
 from sglang_cohere.cpu.matrices.compact import matrix_class
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantised import CodedRows, Factor, QuantisedMatrix
 
 logger = logging.getLogger(__name__)
 

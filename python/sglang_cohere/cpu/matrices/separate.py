@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from sglang_cohere.cpu.abi import Epilogue
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part, Snapshot
-from sglang_cohere.cpu.matrices.quantised import Weights
-from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
+from sglang_cohere.cpu.matrices.quantiser import QuantisingMatrix
 from sglang_cohere.cpu.norm import Norm
 
 

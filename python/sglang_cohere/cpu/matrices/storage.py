@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from sglang_cohere.cpu.library import active_library, has_amx
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Coding, QuantisedMatrix, Weights
 from sglang_cohere.cpu.matrices.compact import matrix_class
 from sglang_cohere.cpu.matrices.onednn import OneDnnMatrix
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part, Snapshot
-from sglang_cohere.cpu.matrices.quantised import Coding, QuantisedMatrix, Weights
-from sglang_cohere.cpu.matrices.quantising import IntegerLayout, QuantisingMatrix
+from sglang_cohere.cpu.matrices.quantiser import IntegerLayout, QuantisingMatrix
 from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.cpu.matrices.separate import SeparateMatrices
 

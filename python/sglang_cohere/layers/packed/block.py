@@ -20,7 +20,7 @@ from sglang_cohere.cpu.experts import PackedExperts
 from sglang_cohere.cpu.heads import bind_heads
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.matrices.packed import Part
-from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
+from sglang_cohere.cpu.matrices.quantiser import QuantisingMatrix
 from sglang_cohere.cpu.matrices.separate import SeparateMatrices
 from sglang_cohere.host.model.outputs import rows_of_tails, wanted_tails
 from sglang_cohere.host.model.runtime import Runtime

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sglang_cohere.cpu.abi import Epilogue
-from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix, Weights
+from sglang_cohere.cpu.matrices.checkpoint_matrix import QuantisedMatrix, Weights
 from sglang_cohere.layers.vision.operations import Operations
 from sglang_cohere.spec import VisionSpec
 

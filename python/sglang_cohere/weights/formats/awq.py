@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Factor, QuantisedMatrix
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.reader import FLOATS, Reader, Stored, group_size, is_projection
 

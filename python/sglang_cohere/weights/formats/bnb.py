@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import CodedRows, Coding, Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import CodedRows, Coding, Factor, QuantisedMatrix
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.bits import unpack_bits
 from sglang_cohere.weights.formats.reader import FLOATS, Reader, Stored, group_size, is_listed

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import Weights
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.reader import Reader, Stored

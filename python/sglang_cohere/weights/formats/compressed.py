@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Factor, QuantisedMatrix
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.bits import unpack_bits
 from sglang_cohere.weights.formats.reader import Reader, Stored, group_size

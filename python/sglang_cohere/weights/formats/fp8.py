@@ -2,7 +2,7 @@
 
 import torch
 
-from sglang_cohere.cpu.matrices.quantised import Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Factor, QuantisedMatrix
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.reader import FLOATS, Reader, Stored, is_listed
 from sglang_cohere.weights.formats.small_floats import read_fp8, take_block_scales

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.cpu.abi import Nibbles
-from sglang_cohere.cpu.matrices.quantised import CodedRows, Coding, Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import CodedRows, Coding, Factor, QuantisedMatrix
 from sglang_cohere.weights.formats import gguf_grids as grids
 from sglang_cohere.weights.formats.bits import unpack_bits
 from sglang_cohere.weights.formats.gguf_fields import half, planes, small

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.cpu.abi import Nibbles
-from sglang_cohere.cpu.matrices.quantised import Factor
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Factor
 from sglang_cohere.weights.formats.bits import bit_planes
 
 

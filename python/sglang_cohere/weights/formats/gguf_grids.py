@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.cpu.abi import Nibbles
-from sglang_cohere.cpu.matrices.quantised import CodedRows, Coding, Factor, grid_codes, grid_of
+from sglang_cohere.cpu.matrices.checkpoint_matrix import (
+    CodedRows,
+    Coding,
+    Factor,
+    grid_codes,
+    grid_of,
+)
 from sglang_cohere.weights.formats.bits import unpack_bits
 from sglang_cohere.weights.formats.gguf_fields import half
 

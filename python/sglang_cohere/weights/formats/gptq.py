@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sglang_cohere.cpu.matrices.quantised import Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Factor, QuantisedMatrix
 from sglang_cohere.weights.formats.bits import unpack_bits
 from sglang_cohere.weights.formats.reader import FLOATS, Reader, Stored, group_size, is_projection
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sglang_cohere.cpu.matrices.quantised import CodedRows, Coding, Factor, QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import CodedRows, Coding, Factor, QuantisedMatrix
 from sglang_cohere.weights.formats.bits import unpack_bits
 from sglang_cohere.weights.formats.reader import FLOATS, Reader, Stored, group_size
 from sglang_cohere.weights.formats.small_floats import MX_GROUP, NVFP4_GROUP, read_microscaled

@@ -3,7 +3,7 @@
 import fnmatch
 from typing import Any
 
-from sglang_cohere.cpu.matrices.quantised import QuantisedMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import QuantisedMatrix
 from sglang_cohere.weights.formats.reader import Reader, Stored, is_listed
 from sglang_cohere.weights.formats.small_floats import (
     NVFP4_GROUP,

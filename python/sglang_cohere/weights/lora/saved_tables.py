@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from sglang_cohere.cpu.matrices.quantised import Weights
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.formats.choice import read_matrices
 from sglang_cohere.weights.formats.reader import Reader

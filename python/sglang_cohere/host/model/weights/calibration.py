@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sglang_cohere.cpu.matrices.quantised import Weights
-from sglang_cohere.cpu.matrices.quantising import QuantisingMatrix
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
+from sglang_cohere.cpu.matrices.quantiser import QuantisingMatrix
 from sglang_cohere.host.launch.tokenizer import served_tokenizer
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.host.model.stages import receive_from_previous_stage, send_to_next_stage

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from sglang_cohere.cpu.matrices.quantised import Weights
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.cpu.memory import release_freed_memory
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.host.model.weights.calibration import calibrating, passage_ids

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.model_loader.weight_utils import default_weight_loader, maybe_remap_kv_scale_name
 from torch import nn
 
-from sglang_cohere.cpu.matrices.quantised import Weights
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.formats.reader import Reader

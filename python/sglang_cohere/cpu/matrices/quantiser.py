@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.matrices.checkpoint_matrix import Coding
 from sglang_cohere.cpu.matrices.coded import CodedMatrix
 from sglang_cohere.cpu.matrices.feedback import Feedback, InputShape
 from sglang_cohere.cpu.matrices.packed import Part, Snapshot
-from sglang_cohere.cpu.matrices.quantised import Coding
 from sglang_cohere.cpu.reference import rotate_groups
 
 # A first token's activations can be a thousand times the others', so a token's weight is capped.
