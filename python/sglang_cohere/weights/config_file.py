@@ -50,14 +50,12 @@ def check_settings_files(folder: Path) -> None:
     if not config.is_file() or not _COHERE.search(config.read_bytes().replace(b"\0", b"")):
         return
     for file in filter(Path.is_file, (folder / name for name in _SETTINGS_FILES)):
-        read_object(file)
-        try:
-            json.loads(file.read_text("utf-8"))  # As transformers reads it.
-        except ValueError:
+        if json.detect_encoding(file.read_bytes()) != "utf-8":
             raise ConfigError(
                 f"{file} has a byte order mark or is in UTF-16, which transformers cannot read. "
                 "Save it as UTF-8 with no byte order mark."
-            ) from None
+            )
+        read_object(file)
 
 
 def _locate(model: str, revision: str | None) -> Path:
