@@ -1,9 +1,13 @@
-"""Where downloads, stand-in models and copies from checkpoints are kept, for this user alone."""
+"""Where downloads, stand-in models and copies from checkpoints are kept, for this user alone.
+
+Each kind has a folder. An entry whose path users type, such as a twin or MMLU's data, has a plain
+name there. Every other entry is named by `key_of`.
+"""
 
 import contextlib
 import errno
-import hashlib
 import importlib.metadata
+import json
 import logging
 import os
 import shutil
@@ -13,6 +17,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 import psutil
+import xxhash
 
 logger = logging.getLogger(__name__)
 
@@ -30,18 +35,24 @@ def cache_folder() -> Path:
     return folder
 
 
-def folder_made_from(kind: str, files: Iterable[Path], settings: object) -> Path:
-    """A name that changes with the files, the settings and this package's version.
+def key_of(*inputs: object) -> str:
+    """A name for what is made from these JSON values. Users who share a folder get their own."""
+    return xxhash.xxh3_128_hexdigest(json.dumps([os.geteuid(), *inputs]).encode())
 
-    The folder counts as used now, and the oldest of its kind give way.
-    """
+
+def path_of(kind: str, *inputs: object) -> Path:
+    """The place of an entry that each version of this package makes anew."""
+    return cache_folder() / kind / key_of(importlib.metadata.version("sglang-cohere"), *inputs)
+
+
+def folder_made_from(kind: str, files: Iterable[Path], settings: object) -> Path:
+    """The folder counts as used now, and the oldest of its kind give way."""
     versions = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    key = repr((importlib.metadata.version("sglang-cohere"), versions, settings))
-    folder = cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()[:16]
+    folder = path_of(kind, versions, settings)
     with contextlib.suppress(OSError):
         mark_used(folder)
     remove_abandoned(folder.parent)
-    remove_oldest(folder.parent.glob("[0-9a-f]" * 16), _MAX_COPY_BYTES)
+    remove_oldest(folder.parent.glob("[0-9a-f]*"), _MAX_COPY_BYTES)
     return folder
 
 

@@ -53,9 +53,7 @@ class Entry:
     def __init__(self, root: Path, files: Sequence[Path], settings: str) -> None:
         self._stamps = {str(file.resolve()): _stamp(file) for file in sorted(files)}
         self._max_bytes = _max_bytes()
-        # Users who share a folder cannot read each other's entries.
-        key = json.dumps([os.geteuid(), list(self._stamps), settings])
-        self.folder = root / xxhash.xxh3_128_hexdigest(key.encode())
+        self.folder = root / cache.key_of(list(self._stamps), settings)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

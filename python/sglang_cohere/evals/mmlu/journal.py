@@ -1,8 +1,6 @@
 """Keeps each answer as it arrives, so that an interrupted run can resume."""
 
 import contextlib
-import hashlib
-import importlib.metadata
 import json
 import threading
 import time
@@ -12,7 +10,7 @@ from typing import Any
 from sglang_cohere.evals.mmlu.backends import Backend
 from sglang_cohere.evals.mmlu.fingerprint import is_same_model, take_fingerprint
 from sglang_cohere.evals.mmlu.prompts import Item
-from sglang_cohere.weights.cache import cache_folder, make_private_folder
+from sglang_cohere.weights.cache import make_private_folder, path_of
 
 # A server that differs in one of these may answer otherwise.
 _SETTINGS = (
@@ -40,9 +38,8 @@ class Journal:
     """
 
     def __init__(self, backend: Backend, items: Sequence[Item], restart: bool) -> None:
-        run = [[backend.settings.get(key) for key in _SETTINGS], [item.prompt for item in items]]
-        key = json.dumps([importlib.metadata.version("sglang-cohere"), *run])
-        self._file = cache_folder() / "mmlu-runs" / hashlib.sha256(key.encode()).hexdigest()[:16]
+        settings = [backend.settings.get(key) for key in _SETTINGS]
+        self._file = path_of("mmlu-runs", settings, [item.prompt for item in items])
         make_private_folder(self._file.parent)
         fingerprint = take_fingerprint(backend.client, items)
         self._lock = threading.Lock()
