@@ -52,7 +52,7 @@ def test_tensor_that_does_not_fit_is_named(changes, message):
 
 def test_whole_modules_saved_beside_an_adapter_are_refused():
     with pytest.raises(AdapterError, match="modules_to_save"):
-        scaling_of({"r": 4, "lora_alpha": 8, "modules_to_save": ["lm_head"]})
+        with_listed_targets(CONFIG | {"modules_to_save": ["lm_head"]}, [A, B])
 
 
 @pytest.mark.parametrize("key", ["use_dora", "use_qalora", "kasa_config", "arrow_config"])
@@ -66,12 +66,12 @@ def test_variant_of_lora_is_refused_by_name(key):
 )
 def test_initialisation_that_changes_the_base_weights_is_refused(method):
     with pytest.raises(AdapterError, match=f"'{method}'.*path_initial_model_for_weight_conversion"):
-        scaling_of(CONFIG | {"init_lora_weights": method})
+        with_listed_targets(CONFIG | {"init_lora_weights": method}, [A, B])
 
 
 @pytest.mark.parametrize("method", [True, False, "Gaussian", "eva", "orthogonal", "mica", "nora"])
 def test_initialisation_of_the_factors_alone_is_accepted(method):
-    assert scaling_of(CONFIG | {"init_lora_weights": method}) == 2
+    assert scaling_of(with_listed_targets(CONFIG | {"init_lora_weights": method}, [A, B])) == 2
 
 
 @pytest.mark.parametrize(

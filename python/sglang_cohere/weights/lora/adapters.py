@@ -118,7 +118,6 @@ def table_of(name: str) -> str | None:
 
 def scaling_of(config: Mapping[str, Any]) -> float:
     """The factor on an adapter's update, from its adapter_config.json."""
-    _check_method(config)
     return config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
 
 
