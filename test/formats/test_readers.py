@@ -1,9 +1,11 @@
 """Each reader, and the repacking after it, against what the format's own tool reads back."""
 
 import logging
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.matrices import repack as repacking
@@ -14,6 +16,7 @@ from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.names import EMBEDDING
 from support.checkpoints.export import LEFT_OUT, RECIPES
 from support.checkpoints.exported import read_checkpoint
+from support.host.packing import pack
 
 DOWN = "model.layers.2.mlp.down_proj"
 # These have no layout of their own.
@@ -131,6 +134,19 @@ def test_group_index_outside_the_scales_is_refused(exported):
 
     with pytest.raises(CheckpointError, match="g_idx names groups that have no scale"):
         read_checkpoint(exported / "gptq-4-act-order", change)
+
+
+@pytest.mark.parametrize(("recipe", "code"), [("fp8-block", 0x7F), ("ct-mxfp8", 0xFF)])
+def test_fp8_code_for_nan_stops_the_load_and_names_its_matrix(exported, tmp_path, recipe, code):
+    """The kernels would multiply it as 480."""
+    folder = shutil.copytree(exported / recipe, tmp_path / "model")
+    name = f"{DOWN}.weight"
+    (file,) = (file for file in folder.glob("*.safetensors") if name in load_file(file))
+    tensors = {key: value.clone() for key, value in load_file(file).items()}
+    tensors[name].view(torch.uint8)[-1, -1] = code
+    save_file(tensors, file)
+    with pytest.raises(CheckpointError, match=f"{name} .*a weight is not a number"):
+        pack(folder, tmp_path / "cache")
 
 
 def test_quantised_config_on_plain_weights_is_refused(exported):
