@@ -17,7 +17,7 @@ from sglang_cohere.weights.config_file import read_config
 
 # The least ratio to plain decode that we aim for: with a real draft, and with any.
 TARGETS = {"free": 1.4, "quoting": 2.0}
-LEAST = 0.95
+MIN_RATIO = 0.95
 
 
 def main() -> int:
@@ -45,7 +45,7 @@ def main() -> int:
         f"{task} with {name} is under {target}"
         for task, found in ratios.items()
         for name, ratio in found.items()
-        if ratio < (target := TARGETS.get(task, LEAST) if name == "draft" else LEAST)
+        if ratio < (target := TARGETS.get(task, MIN_RATIO) if name == "draft" else MIN_RATIO)
     ]
     print(*misses or ["Every target is met."], sep="\n")
     return int(bool(misses))

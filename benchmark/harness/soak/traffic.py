@@ -13,7 +13,7 @@ from harness.soak.model import ADAPTERS, CONTEXT, WINDOW, SoakModel
 from sglang_cohere.evals.pictures import data_url, picture
 
 POOL_TOKENS = 1200
-LARGEST_ERROR = 1e-3
+MAX_ERROR = 1e-3
 # Far longer than a full queue takes to drain.
 _HANG_SECONDS = 180
 _PHASE_SECONDS = 15
@@ -87,7 +87,7 @@ class Traffic:
         self._count("checked")
         with self._lock:
             self.largest_error = max(self.largest_error, error)
-        if not error <= LARGEST_ERROR:
+        if not error <= MAX_ERROR:
             raise RuntimeError(f"a logprob is off by {error:.2g}")
 
     def _prompt(self, kind: str, generator: random.Random) -> tuple[str, list[Any]]:

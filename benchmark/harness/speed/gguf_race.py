@@ -35,7 +35,7 @@ def race(kind: str, layers: int, rounds: int, ik_llama: IkBuild | None) -> list[
         engines: dict[str, Engine] = {OURS: ours, "llama.cpp": llama}
         if ik_llama:
             engines["ik_llama.cpp -rtr"] = IkEngine(ik_llama, file, *common, repack=True)
-        speeds = _take_turns(engines, rounds, _LAYER_STEPS // layers)
+        speeds = _median_speeds(engines, rounds, _LAYER_STEPS // layers)
         growth = mapped_weight_bytes(ours.pid) / file.stat().st_size
 
     ratios = {cell: speed / speeds["llama.cpp"][cell] for cell, speed in speeds[OURS].items()}
@@ -50,10 +50,10 @@ def race(kind: str, layers: int, rounds: int, ik_llama: IkBuild | None) -> list[
     return missed
 
 
-def _take_turns(
+def _median_speeds(
     engines: Mapping[str, Engine], rounds: int, steps: int
 ) -> dict[str, dict[str, float]]:
-    """Each engine's median speed in each cell."""
+    """By engine and cell. Unlike `measure_width`, this gives a slow peer all its rounds."""
     speeds: dict[str, dict[str, list[float]]] = {name: {} for name in engines}
     for seed, load, name in itertools.product(range(rounds), SHORT_LOADS, engines):
         for cell, speed in load.time(engines[name], R7B_EIGHTH["vocab_size"], steps, seed).items():

@@ -130,16 +130,16 @@ class Deployment:
 
         return min(map(requests_in, self.stages))
 
-    def requests_by_default(self, length: int, kv_bytes: int, most_tokens: int | None) -> int:
+    def requests_by_default(self, length: int, kv_bytes: int, max_tokens: int | None) -> int:
         """The requests that the KV cache holds when no flag sizes it."""
 
         def requests_in(stage: Stage) -> int:
             if not self.has_two_pools:
                 tokens = kv_bytes // (len(stage.layers) * self._layer_token_bytes)
-                return min(tokens, most_tokens or tokens) // length
+                return min(tokens, max_tokens or tokens) // length
             pools = self._pools(stage, None)
             tokens = pools.global_tokens(kv_bytes)
-            tokens = min(tokens, most_tokens or tokens)
+            tokens = min(tokens, max_tokens or tokens)
 
             def is_too_many(requests: int) -> bool:
                 if self.shared_pool:

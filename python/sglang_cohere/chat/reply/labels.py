@@ -11,7 +11,7 @@ _NOT_SHOWN = ("Relevant Documents:", "Cited Documents:")
 _DRAFT = "Answer:"
 _LABELS = (*_MARKERS, *_NOT_SHOWN, _DRAFT)
 _ACTION = re.compile(r"Action:\s*(?:```(?:json)?)?\s*(?=[\[{])")
-_LONGEST_LABEL = 40
+_MAX_LABEL_LENGTH = 40
 
 
 class Labels:
@@ -39,7 +39,7 @@ class Labels:
         start = self._line_start + character
         if start in _LABELS:
             return self._open(start, "")
-        if len(start) <= _LONGEST_LABEL:
+        if len(start) <= _MAX_LABEL_LENGTH:
             if _ACTION.match(start):
                 return self._open("Action:", character)
             squeezed = "Action:" + "".join(start[7:].split()) if start[:7] == "Action:" else start

@@ -18,9 +18,9 @@ from sglang_cohere.chat.reply.events import Channel, Event, Text
 from sglang_cohere.chat.reply.labels import Labels
 
 # Room for a citation with hundreds of sources.
-_LONGEST_TAG = 2000
-_TAG = rf"<[^<>\n]{{1,{_LONGEST_TAG}}}>"
-_UNFINISHED_TAG = rf"<[^<>\n]{{0,{_LONGEST_TAG}}}"
+_MAX_TAG_LENGTH = 2000
+_TAG = rf"<[^<>\n]{{1,{_MAX_TAG_LENGTH}}}>"
+_UNFINISHED_TAG = rf"<[^<>\n]{{0,{_MAX_TAG_LENGTH}}}"
 
 
 @dataclass(frozen=True)

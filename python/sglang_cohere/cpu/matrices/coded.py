@@ -25,7 +25,7 @@ from sglang_cohere.cpu.memory import huge_zeros
 _SECTION_WIDTH = SECTION_PANELS * PANEL_WIDTH
 # The dtype and kZero of each table format in csrc/integer_formats.h.
 _TABLE_ZEROS = {abi.TABLE_DTYPE: 16, abi.BYTE_TABLE_DTYPE: 64, abi.FINE_TABLE_DTYPE: 8192}
-_LARGEST_ENTRY = max(_TABLE_ZEROS.values()) - 1
+_MAX_ENTRY = max(_TABLE_ZEROS.values()) - 1
 
 
 def groups_for(coding: Coding) -> tuple[int, ...]:
@@ -196,10 +196,10 @@ def _describe_table(table: tuple[float, ...], packed: abi.Packed) -> None:
     exact = (
         unit
         for unit in (smallest / parts for parts in (1, 2, 8))
-        if largest / unit < _LARGEST_ENTRY + 1
+        if largest / unit < _MAX_ENTRY + 1
         and all(abs(level / unit - round(level / unit)) < 1e-4 for level in table)
     )
-    packed.unit = next(exact, largest / _LARGEST_ENTRY)
+    packed.unit = next(exact, largest / _MAX_ENTRY)
     entries = [round(level / packed.unit) for level in table]
     packed.dtype = next(
         kind for kind, zero in _TABLE_ZEROS.items() if max(map(abs, entries)) < zero

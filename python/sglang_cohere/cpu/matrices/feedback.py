@@ -20,10 +20,10 @@ _INPUTS_PER_DIRECTION = 8
 _RANK_STEP = 8
 # Other text has more outside the sample's directions than the sample itself has.
 _REST_MARGIN = 1.3
-_LEAST_REST = 0.05
+_MIN_REST = 0.05
 # A matrix keeps its directions for later updates, and a rough direction does as well.
 _KEPT_DTYPE = torch.float8_e4m3fn
-_LARGEST = torch.finfo(_KEPT_DTYPE).max
+_MAX_KEPT = torch.finfo(_KEPT_DTYPE).max
 
 
 class InputShape(NamedTuple):
@@ -45,11 +45,11 @@ class InputShape(NamedTuple):
             torch.default_generator.manual_seed(0)
             _, sizes, axes = torch.svd_lowrank(sample, rank + _RANK_STEP, niter=2)
         directions = (
-            (axes * sizes)[:, :rank].clamp(-_LARGEST, _LARGEST).to(_KEPT_DTYPE).contiguous()
+            (axes * sizes)[:, :rank].clamp(-_MAX_KEPT, _MAX_KEPT).to(_KEPT_DTYPE).contiguous()
         )
         whole = sample.square().sum(0).view(-1, group).mean(1)
         taken = directions.float().square().sum(1).view(-1, group).mean(1)
-        rests = _REST_MARGIN * (whole - taken).clamp(min=0) + _LEAST_REST * whole
+        rests = _REST_MARGIN * (whole - taken).clamp(min=0) + _MIN_REST * whole
         return cls(directions, rests.clamp(min=1e-4))
 
 

@@ -8,7 +8,7 @@ from sglang_cohere.evals.verify.report import Check, Retrieval
 from sglang_cohere.evals.verify.target import Target
 
 _DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-_SHORTEST = 128
+_MIN_TOKENS = 128
 _STEP = 4
 _REPLY_TOKENS = 12
 # A sound model misses now and then.
@@ -21,10 +21,12 @@ _QUESTION = "\n\nQuestion: What is the secret code?\nAnswer: The secret code is"
 def retrieve(target: Target, longest: int | None) -> list[Retrieval]:
     limit = target.longest_prompt - _REPLY_TOKENS
     limit = min(longest or limit, limit)
-    if limit < _SHORTEST:
-        raise ValueError(f"retrieval needs prompts of {_SHORTEST} tokens, and {limit} are allowed")
+    if limit < _MIN_TOKENS:
+        raise ValueError(
+            f"retrieval needs prompts of {_MIN_TOKENS} tokens, and {limit} are allowed"
+        )
     lengths = [limit]
-    while lengths[0] // _STEP >= _SHORTEST:
+    while lengths[0] // _STEP >= _MIN_TOKENS:
         lengths.insert(0, lengths[0] // _STEP)
     cells = [(length, depth) for length in lengths for depth in _DEPTHS]
     return [

@@ -17,7 +17,7 @@ _ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 _USUAL_ALIGNMENT = 32
 # Four times the largest vocabulary. A damaged length would read a large file into memory.
-_LONGEST_ARRAY = 2**20
+_MAX_ARRAY_ITEMS = 2**20
 
 
 class StoredTensor(NamedTuple):
@@ -117,7 +117,7 @@ class _Parser:
         return values
 
     def _values(self, kind: int, count: int) -> list[Any]:
-        if count > _LONGEST_ARRAY:
+        if count > _MAX_ARRAY_ITEMS:
             raise ValueError(f"an array states {count:,} items")
         if kind == _STRING:
             return self._strings(count)
