@@ -32,7 +32,7 @@ def commands(page):
 
 README = commands("README.md")
 GUIDE = commands("docs/guide.md")
-DEMO, TESTS, INSTALL, LAUNCH, MMLU = README
+INSTALL, LAUNCH, MMLU, DEMO, TESTS = README
 SERVE, CURL, LM_EVAL, BENCHMARK, PLAN, LAPTOP = GUIDE
 
 
