@@ -159,6 +159,14 @@ def test_other_rotary_rule_of_compass_is_refused_in_either_spelling(key, rule):
         parse_spec(changed(COMPASS, "text_config", **{key: rules}))
 
 
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+def test_rotary_rule_of_compass_is_written_back_under_the_newer_name(key):
+    rules = {SLIDING: RULES[SLIDING] | {"rope_theta": 7.0}, GLOBAL: None}
+    spec = parse_spec(changed(COMPASS, "text_config", **{key: rules}))
+    assert spec.config_fields()["rope_parameters"] == rules
+    assert parse_spec(changed(COMPASS, "text_config", **spec.config_fields())) == spec
+
+
 @pytest.mark.parametrize(
     "keys", [{"rope_theta": 5.0}, {"rope_scaling": {"rope_theta": 7.0}}, {"num_attention_heads": 2}]
 )

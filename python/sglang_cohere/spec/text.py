@@ -135,17 +135,24 @@ class ModelSpec:
 
     def config_fields(self) -> dict[str, Any]:
         """The keys that make transformers' config object, which SGLang reads, agree with us."""
+        kinds = [SLIDING if layer.window else GLOBAL for layer in self.layers]
+        rule = {"rope_type": "default", "rope_theta": self.rope_theta}
         fields: dict[str, Any] = {
             "head_dim": self.head_dim,
             "max_position_embeddings": self.context_length,
             "model_max_length": self.context_length,
-            "rope_parameters": {"rope_type": "default", "rope_theta": self.rope_theta},
+            "rope_parameters": rule,
             "tie_word_embeddings": self.tied_head,
         }
         if self.rotary_sections:
-            del fields["rope_parameters"]
+            # Compass has a rule for each kind of layer.
+            rule = {**rule, "mrope_interleaved": True, "mrope_section": list(self.rotary_sections)}
+            fields["rope_parameters"] = {
+                kind: rule if layer.rotary else None
+                for kind, layer in zip(kinds, self.layers, strict=True)
+            }
         if self.model_type != "cohere":
-            fields["layer_types"] = [SLIDING if layer.window else GLOBAL for layer in self.layers]
+            fields["layer_types"] = kinds
         if self.experts:
             layers = range(len(self.layers))
             fields["mlp_layer_types"] = [SPARSE if self.experts_in(i) else DENSE for i in layers]
