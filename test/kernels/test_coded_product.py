@@ -15,6 +15,7 @@ from sglang_cohere.cpu.matrices.checkpoint_matrix import (
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
+from sglang_cohere.weights.formats.gguf_grids import coding_of
 
 FP8 = Coding(8, is_fp8=True)
 SMALL_TABLE = Coding(4, table=(0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -7.5))
@@ -74,10 +75,10 @@ def test_every_coding_is_multiplied_across_depth_blocks_and_tiles(library, codin
         assert (out - x.double() @ weights.T).abs().max() < 1e-5 * out.abs().max()
 
 
-@pytest.mark.parametrize("kind", [kind for kind, (coding, _) in BLOCK_TYPES.items() if coding.grid])
+@pytest.mark.parametrize("kind", [kind for kind, (coding, _) in BLOCK_TYPES.items() if not coding])
 def test_every_grid_is_multiplied_across_depth_blocks_and_tiles(library, kind):
     torch.manual_seed(0)
-    coding, _ = BLOCK_TYPES[kind]
+    coding = coding_of(kind)
     indices = torch.randint(len(coding.grid) // 4, (70, 2400 // coding.grid_width))
     codes = grid_codes(indices, torch.randint(256, (70, 300)) if coding.has_signs else None)
     steps = Factor(2 * torch.randint(16, (70, 150), dtype=torch.int8) + 1, 16, Nibbles.ODD)

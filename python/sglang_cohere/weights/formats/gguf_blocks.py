@@ -107,7 +107,8 @@ def _nvfp4(blocks: Tensor) -> CodedRows:
 
 
 _NON_LINEAR = Coding(4, table=tuple(gguf.quants.IQ4_NL.kvalues))
-BLOCK_TYPES: dict[str, tuple[Coding, _Blocks]] = {
+# A type with no coding here has a grid.
+BLOCK_TYPES: dict[str, tuple[Coding | None, _Blocks]] = {
     "Q8_0": (Coding.symmetric(8), _q8_0),
     "Q4_0": (Coding.symmetric(4), _plain_blocks(4, has_offset=False)),
     "Q4_1": (Coding(4), _plain_blocks(4, has_offset=True)),
@@ -120,14 +121,14 @@ BLOCK_TYPES: dict[str, tuple[Coding, _Blocks]] = {
     "Q6_K": (Coding.symmetric(6), _q6_k),
     "IQ4_NL": (_NON_LINEAR, _plain_blocks(4, has_offset=False)),
     "IQ4_XS": (_NON_LINEAR, _iq4_xs),
-    "IQ1_S": (grids.iq1_coding(), grids.iq1_s),
-    "IQ1_M": (grids.iq1_coding(), grids.iq1_m),
-    "IQ2_XXS": (grids.signed_coding("IQ2_XXS", 1 / 8), grids.iq2_xxs),
-    "IQ2_XS": (grids.signed_coding("IQ2_XS", 1 / 8), grids.iq2_xs),
-    "IQ2_S": (grids.signed_coding("IQ2_S", 1 / 8), grids.iq2_s),
-    "IQ3_XXS": (grids.signed_coding("IQ3_XXS", 1 / 4), grids.iq3_xxs),
-    "IQ3_S": (grids.signed_coding("IQ3_S", 1), grids.iq3_s),
-    "TQ1_0": (grids.ternary_coding(), grids.tq1_0),
+    "IQ1_S": (None, grids.iq1_s),
+    "IQ1_M": (None, grids.iq1_m),
+    "IQ2_XXS": (None, grids.iq2_xxs),
+    "IQ2_XS": (None, grids.iq2_xs),
+    "IQ2_S": (None, grids.iq2_s),
+    "IQ3_XXS": (None, grids.iq3_xxs),
+    "IQ3_S": (None, grids.iq3_s),
+    "TQ1_0": (None, grids.tq1_0),
     "TQ2_0": (Coding(2, zero=1), _tq2_0),
     "Q1_0": (Coding(1, table=(-1, 1)), _code_stream(1, 128)),
     "Q2_0": (Coding(2, zero=1), _code_stream(2, 64)),
@@ -156,4 +157,5 @@ class GgufBlocks(Reader):
         shape = (stored.outputs, stored.groups(weights) * size)
         blocks = stored.take("qweight", (torch.uint8,), shape).unflatten(1, (-1, size))
         coding, unpack = BLOCK_TYPES[name]
+        coding = coding or grids.coding_of(name)
         return stored.matrix(f"GGUF {name}", coding, lambda rows: unpack(blocks[rows]))

@@ -24,6 +24,8 @@ from sglang_cohere.weights.formats.gguf_fields import half
 # Seven signs are stored, and the eighth makes the number of minuses even.
 _WITH_PARITY = torch.tensor([n | n.bit_count() % 2 << 7 for n in range(128)], device="cpu")
 _POWERS_OF_THREE = 3 ** torch.arange(8, device="cpu")
+# What a level of 1 is worth, in each type that stores signs.
+_UNITS = {"IQ2_XXS": 1 / 8, "IQ2_XS": 1 / 8, "IQ2_S": 1 / 8, "IQ3_XXS": 1 / 4, "IQ3_S": 1}
 
 
 def _published_codes(kind: str) -> tuple[Sequence[int], Tensor]:
@@ -32,29 +34,32 @@ def _published_codes(kind: str) -> tuple[Sequence[int], Tensor]:
     published.init_grid()
     entries = torch.from_numpy(published.grid).view(published.grid_shape)
     levels = published.grid_map
-    return levels, torch.searchsorted(torch.tensor(levels, dtype=entries.dtype), entries)
+    return levels, torch.searchsorted(entries.new_tensor(levels), entries)
 
 
-def signed_coding(kind: str, unit: float) -> Coding:
+@functools.cache
+def coding_of(kind: str) -> Coding:
+    """A grid is built when a file first needs it."""
+    if kind == "TQ1_0":
+        digits = torch.arange(2**13, device="cpu")[:, None] // _POWERS_OF_THREE % 3
+        return Coding(4, table=(-1, 0, 1), grid=grid_of(digits))
+    return _signed_coding(kind) if kind in _UNITS else _iq1_coding()
+
+
+def _signed_coding(kind: str) -> Coding:
     levels, codes = _published_codes(kind)
     # A sign adds 8 to a code, so the negative levels begin there.
-    sizes = [unit * level for level in levels] + [0] * (8 - len(levels))
+    sizes = [_UNITS[kind] * level for level in levels] + [0] * (8 - len(levels))
     table = (*sizes, *(-size for size in sizes))
     return Coding(4, table=table, grid=grid_of(codes), grid_width=codes.shape[1], has_signs=True)
 
 
-@functools.cache
-def iq1_coding() -> Coding:
+def _iq1_coding() -> Coding:
     """An index's highest bit says which way its eight weights are moved."""
     levels, codes = _published_codes("IQ1_S")
     move = float(gguf.quants.IQ1_S.delta)
     table = (*(level + move for level in levels), *(level - move for level in levels))
     return Coding(4, table=table, grid=grid_of(torch.cat([codes, codes + len(levels)])))
-
-
-def ternary_coding() -> Coding:
-    digits = torch.arange(2**13, device="cpu")[:, None] // _POWERS_OF_THREE % 3
-    return Coding(4, table=(-1, 0, 1), grid=grid_of(digits))
 
 
 def iq1_s(blocks: Tensor) -> CodedRows:
