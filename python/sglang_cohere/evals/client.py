@@ -52,8 +52,7 @@ class Client:
         return reply["meta_info"]["output_token_logprobs"][0][0]
 
     def memory_usage(self) -> dict[str, Any]:
-        """What the first scheduler holds: `kvcache` in GiB, and each pool's capacity in tokens."""
-        return self.get("/server_info")["internal_states"][0]["memory_usage"]
+        return memory_usage_in(self.get("/server_info"))
 
     def flush_cache(self) -> None:
         self._send("POST", "/flush_cache?timeout=60", None)
@@ -73,3 +72,8 @@ class Client:
             status = response.status_code
             raise RequestError(f"{url} answered {status}: {response.text[:500]}", status)
         return response
+
+
+def memory_usage_in(server_info: dict[str, Any]) -> dict[str, Any]:
+    """What the first scheduler holds: `kvcache` in GiB, and each pool's capacity in tokens."""
+    return server_info["internal_states"][0]["memory_usage"]

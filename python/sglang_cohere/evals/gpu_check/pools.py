@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sglang_cohere.evals.client import memory_usage_in
 from sglang_cohere.evals.server import Server, serve
 from sglang_cohere.sizing.capacity import Deployment
 from sglang_cohere.sizing.pool_plan import SlidingNeeds
@@ -24,7 +25,7 @@ def pool_of(server: Server) -> dict[str, Any]:
         "kv_cache_dtype",
         "max_total_num_tokens",
     )
-    gibibytes = server.memory_usage()["kvcache"]
+    gibibytes = memory_usage_in(info)["kvcache"]
     return {"bytes": int(gibibytes * 2**30), **{key: info[key] for key in kept}}
 
 
