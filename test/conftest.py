@@ -7,7 +7,12 @@ from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.chat", "support.checkpoints.exported", "support.servers"]
+pytest_plugins = [
+    "support.chat",
+    "support.checkpoints.exported",
+    "support.external.expected_skips",
+    "support.servers",
+]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=HealthCheck
@@ -58,11 +63,9 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def reference_data():
-    """A folder with mmlu/, configs/ and tokenizer/, which cannot be shipped with the project."""
-    folder = os.environ.get("SGLANG_COHERE_TEST_DATA")
-    if not folder:
-        pytest.skip("SGLANG_COHERE_TEST_DATA does not name the reference data")
-    return Path(folder)
+    from support.external.published import reference_folder
+
+    return reference_folder()
 
 
 @pytest.fixture(scope="session")

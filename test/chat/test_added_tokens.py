@@ -16,7 +16,7 @@ from support.chat import (
     QUESTION,
     TOOLS,
     action,
-    coheres_tokenizer_json,
+    small_tokenizer,
     write_tokenizer,
 )
 from support.checkpoints.gguf_models import write_gguf
@@ -46,11 +46,11 @@ either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "str
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory, reference_data):
+def tuned(tmp_path_factory):
     from transformers import AutoTokenizer
 
     added = dict.fromkeys(SPECIAL, True) | dict.fromkeys(OWN_UNMARKED + ORDINARY, False)
-    folder = write_tokenizer(tmp_path_factory.mktemp("tuned"), reference_data, None, added)
+    folder = write_tokenizer(tmp_path_factory.mktemp("tuned"), small_tokenizer(), None, added)
     stored = json.loads((folder / "tokenizer.json").read_text())
     for token in stored["added_tokens"]:
         token["special"] &= token["content"] not in UNMARKED
@@ -145,9 +145,9 @@ def test_added_token_keeps_its_accents(chatting, stream):
 
 
 @pytest.mark.usefixtures("own_cache")
-def test_added_token_of_a_gguf_file_keeps_its_accents(tmp_path, reference_data):
+def test_added_token_of_a_gguf_file_keeps_its_accents(tmp_path):
     source = write_model(tmp_path / "source", BLOCKY)
-    tokenizer = Tokenizer.from_buffer(coheres_tokenizer_json(reference_data))
+    tokenizer = Tokenizer.from_str(small_tokenizer())
     # The last is also the token of a byte, with which the Chinese character begins.
     tokenizer.add_tokens(["<Zürichsee>", "Besançon", "é"])
     tokenizer.save(str(source / "tokenizer.json"))

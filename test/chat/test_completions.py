@@ -17,9 +17,9 @@ from support.chat import (
     chatting_with,
     command_r_with,
     scripting_proxy,
-    template_text,
     usual_script,
 )
+from support.external.published import template_text
 from support.images import ON_NOTHING, ON_WHITE, assert_sees, image_errors
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -377,11 +377,9 @@ def test_image_example_runs(seeing, tmp_path):
 
 
 @pytest.mark.slow
-def test_command_4_opens_its_thinking_in_the_prompt(tmp_path, reference_data):
-    template = template_text(reference_data, "cmd4")
-    with chatting_with(
-        tmp_path, reference_data, template, "--incremental-streaming-output"
-    ) as served:
+def test_command_4_opens_its_thinking_in_the_prompt(tmp_path):
+    template = template_text("cmd4")
+    with chatting_with(tmp_path, template, "--incremental-streaming-output") as served:
         for stream in (False, True):
             (on,) = ask(served, "Hm.<|END_THINKING|><|START_TEXT|>Hi<|END_TEXT|>", stream)
             (off,) = ask(served, "Hi", stream, reasoning_effort="none")
@@ -394,10 +392,10 @@ def test_command_4_opens_its_thinking_in_the_prompt(tmp_path, reference_data):
         assert json.loads(message["content"])["city"] in ("Oslo", "Lima")
 
 
-def test_command_r_calls_cites_and_answers_when_it_needs_no_tool(tmp_path, reference_data):
+def test_command_r_calls_cites_and_answers_when_it_needs_no_tool(tmp_path):
     listed = 'Action: ```json\n[\n  {"tool_name": "%s", "parameters": {}}\n]\n```'
-    templates = command_r_with(reference_data, "command-r-plus-tool_use")
-    with chatting_with(tmp_path, reference_data, templates) as served:
+    templates = command_r_with("command-r-plus-tool_use")
+    with chatting_with(tmp_path, templates) as served:
         for stream in (False, True):
             assert calls_of(ask(served, listed % "time", stream, tools=TOOLS)[0]) == [("time", {})]
             script = "Cited Documents: 0\nGrounded answer: <co: 0>Cold</co: 0>."
@@ -420,9 +418,9 @@ def test_command_r_calls_cites_and_answers_when_it_needs_no_tool(tmp_path, refer
 
 
 @pytest.mark.slow
-def test_users_own_parser_flag_wins(tmp_path, reference_data):
-    template = template_text(reference_data, "cmd3-v1")
-    with chatting_with(tmp_path, reference_data, template, "--reasoning-parser", "qwen3") as served:
+def test_users_own_parser_flag_wins(tmp_path):
+    template = template_text("cmd3-v1")
+    with chatting_with(tmp_path, template, "--reasoning-parser", "qwen3") as served:
         assert "leaves chat to SGLang, because a flag names a parser" in served.server.log
         assert ask(served, "<think>A</think>B")[0]["reasoning_content"] == "A"
         assert "names a parser" in served.post("/v2/chat", {"messages": QUESTION}).json()["message"]

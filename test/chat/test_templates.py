@@ -1,5 +1,6 @@
 """One corpus of conversations through every published template, and through edited copies."""
 
+import functools
 import json
 import re
 
@@ -9,9 +10,11 @@ from sglang_cohere.chat.apis.v2_request import ChatRequest
 from sglang_cohere.chat.markers import CHATBOT, END_OF_TURN, SYSTEM, USER
 from sglang_cohere.chat.reply.parser import ReplyParser
 from sglang_cohere.chat.turn import TurnMaker
-from support.chat import TOOLS, command_r_with, template_text
+from support.chat import TOOLS, command_r_with
+from support.external.published import reference_folder, template_text
 
-NUMBERING = ["cmd3-v1", "cmd4", "command-a-rag", "command-a-reasoning", "north-mini-code"]
+NUMBERING = ["cmd3-v1", "cmd4", "command-r7b-tool_use", "north-mini-code"]
+NUMBERING += ["command-a-rag", "command-a-reasoning"]
 COMMAND_RS = ["command-r-early-tool_use", "command-r-plus-tool_use"]
 NO_TOOLS = "{% set tools = [] %}"
 ROLE_TOKENS = {"system": SYSTEM, "user": USER, "assistant": CHATBOT}
@@ -99,21 +102,29 @@ SCHEMAS = {
 }
 
 
-@pytest.fixture(scope="module")
-def makers(reference_data, tokenizer):
-    stored = {name: template_text(reference_data, name) for name in NUMBERING}
-    stored |= {name: command_r_with(reference_data, name) for name in COMMAND_RS}
+def templates_of(name):
+    if name in COMMAND_RS:
+        return command_r_with(name)
+    text = template_text(name)
     # Command A's `rag` template is its `tool_use` one with the tools switched off.
-    rag = stored["command-a-rag"]
-    stored["command-a-rag"] = {"rag": rag, "tool_use": rag.replace(NO_TOOLS, "")}
-    assert len(stored) == len(list((reference_data / "templates").glob("*.jinja")))
-    return {name: TurnMaker(one, tokenizer, 8192) for name, one in stored.items()}
+    return {"rag": text, "tool_use": text.replace(NO_TOOLS, "")} if name.endswith("rag") else text
+
+
+@pytest.fixture(scope="module")
+def maker_of(tokenizer):
+    @functools.cache
+    def maker_of(template):
+        """Takes a published template's name, or a template's text."""
+        is_name = template in NUMBERING + COMMAND_RS
+        return TurnMaker(templates_of(template) if is_name else template, tokenizer, 8192)
+
+    return maker_of
 
 
 @pytest.fixture
-def prompt(makers, tokenizer):
+def prompt(maker_of, tokenizer):
     def render(template, messages, **fields):
-        maker = makers.get(template) or TurnMaker(template, tokenizer, 8192)
+        maker = maker_of(template)
         return tokenizer.decode(ChatRequest(messages=messages, **fields).prepare(maker).prompt_ids)
 
     return render
@@ -121,6 +132,11 @@ def prompt(makers, tokenizer):
 
 def words(value):
     return re.findall(r"w_\w+", json.dumps(value))
+
+
+def test_every_template_of_the_reference_data_is_tested():
+    files = (reference_folder() / "templates").glob("*.jinja")
+    assert {file.stem.removesuffix("-hf") for file in files} <= {*NUMBERING, *COMMAND_RS}
 
 
 @pytest.mark.parametrize("extra", EXTRAS)
@@ -168,17 +184,18 @@ def test_plan_reaches_the_prompt(prompt, template):
     assert "w_plan" in prompt(template, messages, tools=TOOLS)
 
 
-@pytest.mark.parametrize("key", ["reasoning_content", "thought"])
-def test_plan_is_found_under_the_key_of_an_edited_copy(prompt, reference_data, key):
-    edited = template_text(reference_data, "command-a-rag").replace(NO_TOOLS, "")
-    edited = edited.replace("tool_plan", key)
+@pytest.mark.parametrize("key", ["tool_plan", "thought"])
+def test_plan_is_found_under_the_key_of_an_edited_copy(prompt, key):
+    # This copy is llama.cpp's, which has its own key.
+    before, after = template_text("command-r7b-tool_use").split("reasoning_content")
+    edited = before + key + after
     messages = [ASK, calling("a", tool_plan="w_plan"), result("a", "w_sunny")]
     assert "<|START_THINKING|>w_plan<|END_THINKING|>" in prompt(edited, messages, tools=TOOLS)
 
 
-def test_reasoning_that_is_on_by_default_is_a_thinking_part(makers):
+def test_reasoning_that_is_on_by_default_is_a_thinking_part(maker_of):
     request = ChatRequest(messages=[ASK], tools=TOOLS)
-    turn = request.prepare(makers["command-a-reasoning"])
+    turn = request.prepare(maker_of("command-a-reasoning"))
     view = request.view(turn)
     opener = "" if turn.reply_format.opened_by else "<|START_THINKING|>"
     view.add([*ReplyParser(turn.reply_format).feed(f"{opener}Hm.<|END_THINKING|>")], [], 0)
@@ -186,9 +203,9 @@ def test_reasoning_that_is_on_by_default_is_a_thinking_part(makers):
     assert view.whole([info])["message"]["content"] == [{"type": "thinking", "thinking": "Hm."}]
 
 
-def test_north_that_thinks_with_reasoning_off_answers_cleanly(makers):
+def test_north_that_thinks_with_reasoning_off_answers_cleanly(maker_of):
     request = ChatRequest(messages=[ASK], thinking={"type": "disabled"})
-    turn = request.prepare(makers["north-mini-code"])
+    turn = request.prepare(maker_of("north-mini-code"))
     reply = turn.parse("Hm.<|END_THINKING|><|START_TEXT|>Hi<|END_TEXT|>")
     assert reply.text("answer") == "Hi"
 

@@ -176,8 +176,8 @@ def test_stray_byte_in_a_unicode_file_is_refused_with_its_line(read, encoding, s
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
-def test_real_questions_read_the_same_in_each_form_of_unicode(read, reference_data, encoding):
-    files = sorted((reference_data / "mmlu").glob("*/*.csv"))
+def test_real_questions_read_the_same_in_each_form_of_unicode(read, mmlu_folder, encoding):
+    files = sorted(mmlu_folder.glob("*/*.csv"))
     assert len(files) == 114
     for file in files:
         data = file.read_bytes().decode("utf-8-sig").encode(encoding)

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from tokenizers import Tokenizer
 
@@ -15,14 +13,14 @@ from sglang_cohere.evals.mmlu.scores import (
     scores_by_category,
 )
 from sglang_cohere.evals.mmlu.subjects import CATEGORY_OF, TEST_QUESTIONS
-from support.chat import coheres_tokenizer_json
+from support.external.published import coheres_tokenizer
 
 R7B = "CohereLabs/c4ai-command-r7b-12-2024"
 
 
 @pytest.fixture(scope="module")
-def real_items(reference_data):
-    return load_items(reference_data / "mmlu")
+def real_items(mmlu_folder):
+    return load_items(mmlu_folder)
 
 
 def test_prompt_is_sglangs():
@@ -34,11 +32,12 @@ def test_prompt_is_sglangs():
     )
 
 
-def test_real_files_give_every_question_with_sglangs_shots(real_items, reference_data):
-    shots = json.loads((reference_data / "mmlu" / "shots_under_1536_cl100k.json").read_text())
+def test_real_files_give_every_question_with_sglangs_shots(real_items):
+    # SGLang's script drops examples until they fit 1,536 tokens of the cl100k tokenizer.
+    shots = dict.fromkeys(CATEGORY_OF, 5)
+    shots |= {"high_school_european_history": 3, "high_school_us_history": 3}
     assert len(real_items) == TEST_QUESTIONS
     assert {item.subject: item.shots for item in real_items} == shots
-    assert set(CATEGORY_OF) == set(shots)
 
 
 def test_option_that_reads_none_stays(real_items):
@@ -46,9 +45,11 @@ def test_option_that_reads_none_stays(real_items):
     assert sum(any(f"\n{x}. None\n" in text for x in "ABCD") for text in questions) == 10
 
 
-def test_scored_token_is_the_one_that_the_examples_show(real_items, reference_data):
-    tokenizer = Tokenizer.from_buffer(coheres_tokenizer_json(reference_data))
-    asked, answered = (tokenizer.encode(real_items[0].prompt + end).ids for end in ("", " B"))
+def test_scored_token_is_the_one_that_the_examples_show():
+    tokenizer = Tokenizer.from_str(coheres_tokenizer())
+    question = Question("One?", tuple("1234"), "B")
+    (item,) = make_items("astronomy", [question], [question])
+    asked, answered = (tokenizer.encode(item.prompt + end).ids for end in ("", " B"))
     assert answered == [*asked, 1761]
     assert prediction_of({"text": tokenizer.decode([1761])}) == "B"
 

@@ -22,7 +22,6 @@ from sglang_cohere.weights.gguf.files import is_cohere_gguf, parts_of
 from sglang_cohere.weights.gguf.folder import ensure_folder, read_tensors
 from sglang_cohere.weights.gguf.header import parse_header, type_number
 from sglang_cohere.weights.gguf.hub import fetch_split_file
-from support.chat import coheres_tokenizer_json
 from support.checkpoints.exported import read_checkpoint
 from support.checkpoints.gguf_models import (
     PACKAGE_TYPES,
@@ -32,6 +31,7 @@ from support.checkpoints.gguf_models import (
     write_moe_gguf,
     write_values,
 )
+from support.external.published import coheres_tokenizer
 from support.models import BLOCKY, BLOCKY_COMMAND_R, MOE, write_model
 
 TEXT = "In 1871, Zoe\u0308 paid 90817263€ — didn't she?\r\n\n  多少钱 <|END_OF_TURN_TOKEN|> 🙂"
@@ -160,9 +160,8 @@ def test_config_comes_from_the_file(tmp_path, config, kind):
     assert "quantization_config" not in found
 
 
-def test_real_tokenizer_and_named_templates_come_from_the_file(reference_data, tmp_path):
-    saved = coheres_tokenizer_json(reference_data)
-    original = Tokenizer.from_str(saved.decode())
+def test_real_tokenizer_and_named_templates_come_from_the_file(tmp_path):
+    original = Tokenizer.from_str(coheres_tokenizer())
     source = write_model(tmp_path / "source", BLOCKY)
     special = {"bos_token": "<BOS_TOKEN>", "eos_token": "<EOS_TOKEN>"}
     PreTrainedTokenizerFast(tokenizer_object=original, **special).save_pretrained(source)

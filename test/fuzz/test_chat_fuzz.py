@@ -13,7 +13,8 @@ from sglang_cohere.chat.markers import CLOSERS, END_OF_TURN, OPENERS
 from sglang_cohere.chat.reply.events import Reply
 from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser
 from sglang_cohere.chat.turn import TurnMaker
-from support.chat import CITY, TOOLS, action, command_r_with, template_text
+from support.chat import CITY, TOOLS, action, command_r_with
+from support.external.published import template_text
 from support.mutations import damaged_bytes, damaged_json
 
 CALL = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
@@ -51,9 +52,9 @@ FORMATS = st.builds(
 
 
 @pytest.fixture(scope="module")
-def makers(tokenizer, reference_data):
-    templates = [template_text(reference_data, name) for name in ("cmd3-v1", "cmd4")]
-    templates.append(command_r_with(reference_data, "command-r-plus-tool_use"))
+def makers(tokenizer):
+    templates = [template_text(name) for name in ("cmd3-v1", "cmd4")]
+    templates.append(command_r_with("command-r-plus-tool_use"))
     return [TurnMaker(one, tokenizer, 8192) for one in templates]
 
 

@@ -30,10 +30,8 @@ def test_decode_server_takes_a_prompt_far_longer_than_its_windows(tmp_path, page
         assert 6 * (WINDOW + 20 + page) <= usage["token_capacity_swa"] < usage["token_capacity"] / 4
 
 
-def test_v2_passes_on_its_partner_and_a_second_pass_is_refused(tmp_path, reference_data):
-    with chatting_with(
-        tmp_path, reference_data, COMMAND_R_TEMPLATES, *DECODE, env=emulating()
-    ) as chat:
+def test_v2_passes_on_its_partner_and_a_second_pass_is_refused(tmp_path):
+    with chatting_with(tmp_path, COMMAND_R_TEMPLATES, *DECODE, env=emulating()) as chat:
         assert "a disaggregated server has no partner" in chat.server.log
         body = {"model": "m", "messages": QUESTION, "max_tokens": 2, **PARTNER}
         assert chat.post("/v2/chat", body).json()["usage"]["tokens"]["output_tokens"] == 2

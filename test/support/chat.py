@@ -1,4 +1,4 @@
-"""Checkpoints with Cohere's real tokenizer and templates, and a model whose output is scripted."""
+"""Checkpoints with Cohere's markers and templates, and a model whose output is scripted."""
 
 import contextlib
 import functools
@@ -10,10 +10,13 @@ from dataclasses import dataclass
 
 import pytest
 import requests
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from sglang_cohere.evals.random_model import SMALL
+from sglang_cohere.chat import markers
+from sglang_cohere.evals.checkpoint import write_checkpoint
+from sglang_cohere.evals.random_model import SMALL, random_tensors
 from sglang_cohere.evals.server import Server, serve
-from support.models import write_model
+from support.external.published import coheres_tokenizer, template_text
 
 KEY = "test-key"
 END_OF_TURN_ID = 255001
@@ -24,6 +27,11 @@ TOOLS = [
     for name in ("weather", "time")
 ]
 QUESTION = [{"role": "user", "content": "How cold is Oslo?"}]
+
+_FIRST_TOKENS = ["<PAD>", "<UNK>", "<CLS>", "<SEP>", "<MASK_TOKEN>", "<BOS_TOKEN>", "<EOS_TOKEN>"]
+_MARKERS = ["<|START_OF_TURN_TOKEN|>", markers.END_OF_TURN, *markers.OPENERS, *markers.CLOSERS]
+_MARKERS += [markers.USER, markers.CHATBOT, markers.SYSTEM]
+_MARKERS += ["<|START_TOOL_RESULT|>", "<|END_TOOL_RESULT|>", "<|NEW_FILE|>"]
 
 # Ours, in the format of Command R's.
 _OLD_TURNS = (
@@ -52,19 +60,14 @@ def action(*calls):
     return f"<|START_ACTION|>[{','.join(listed)}\n]<|END_ACTION|>"
 
 
-def template_text(data, name):
-    suffix = "-hf" if name.startswith("cmd") else ""
-    return (data / "templates" / f"{name}{suffix}.jinja").read_text()
-
-
-def command_r_with(data, name):
+def command_r_with(name):
     """Only the `tool_use` template of these sets is public, so the other two are ours."""
-    return {**COMMAND_R_TEMPLATES, "tool_use": template_text(data, name)}
+    return {**COMMAND_R_TEMPLATES, "tool_use": template_text(name)}
 
 
-def named_command_3(data):
+def named_command_3():
     """As Command R7B has three. Each says which it is, so that a wrong choice shows."""
-    text = template_text(data, "cmd3-v1")
+    text = template_text("cmd3-v1")
     return {
         n: text.replace("# System Preamble", f"# System Preamble ({n})")
         for n in ("default", "tool_use", "rag")
@@ -75,17 +78,37 @@ def coheres_tokenizer_json(data):
     return gzip.decompress((data / "tokenizer" / "tokenizer.json.gz").read_bytes())
 
 
-def write_tokenizer(folder, data, templates, added=None):
+@functools.cache
+def small_tokenizer():
+    """The text of a tokenizer.json with Cohere's markers, which loads far faster than theirs.
+
+    It has a token for each byte, and for a few words. Its BOS has the id that Cohere's has.
+    """
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=_FIRST_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([f"{QUESTION[0]['content']} And so on."], trainer)
+    tokenizer.add_special_tokens(_MARKERS)
+    return tokenizer.to_str()
+
+
+def write_tokenizer(folder, tokenizer_json, templates, added=None):
     """`added` has a fine-tune's tokens, each with whether it is special."""
     folder.mkdir(exist_ok=True)
-    (folder / "tokenizer.json").write_bytes(coheres_tokenizer_json(data))
     if added:
-        stored = json.loads(coheres_tokenizer_json(data))
+        stored = json.loads(tokenizer_json)
         last = stored["added_tokens"][-1]
         for number, (text, is_special) in enumerate(added.items(), last["id"] + 1):
             own = {"id": number, "content": text, "special": is_special}
             stored["added_tokens"].append(last | own)
-        (folder / "tokenizer.json").write_text(json.dumps(stored))
+        tokenizer_json = json.dumps(stored)
+    (folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
     config = {
         "tokenizer_class": "CohereTokenizerFast",
         "add_bos_token": True,
@@ -105,10 +128,10 @@ def write_tokenizer(folder, data, templates, added=None):
 
 
 @pytest.fixture(scope="session")
-def tokenizer(tmp_path_factory, reference_data):
+def tokenizer(tmp_path_factory):
     from transformers import AutoTokenizer
 
-    folder = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), reference_data, None)
+    folder = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), coheres_tokenizer(), None)
     return AutoTokenizer.from_pretrained(folder)
 
 
@@ -123,10 +146,8 @@ class Chatting:
 
         script = self.tokenizer.encode(text, add_special_tokens=False)
         closers = self.tokenizer.convert_tokens_to_ids(list('"}]:{'))
-        return {
-            "custom_logit_processor": Script.to_str(),
-            "custom_params": {"script": script, "closers": closers, **others},
-        }
+        params = {"script": script, "end": self.tokenizer.eos_token_id, "closers": closers}
+        return {"custom_logit_processor": Script.to_str(), "custom_params": params | others}
 
     @functools.cached_property
     def openai(self):
@@ -148,25 +169,32 @@ class Chatting:
 
 
 @contextlib.contextmanager
-def chatting_with(folder, data, templates, *flags, env=None, added=None):
+def chatting_with(folder, templates, *flags, env=None, added=None, is_real=False):
+    """`is_real` takes Cohere's tokenizer and size of vocabulary, in place of the small ones."""
     from transformers import AutoTokenizer
 
-    config = {**SMALL, "vocab_size": 256000, "hidden_size": 32, "max_position_embeddings": 8192}
-    config |= {"bos_token_id": 5, "eos_token_id": END_OF_TURN_ID}
-    write_tokenizer(write_model(folder, config), data, templates, added)
+    tokenizer_json = coheres_tokenizer() if is_real else small_tokenizer()
+    tokenizer = AutoTokenizer.from_pretrained(
+        write_tokenizer(folder, tokenizer_json, templates, added)
+    )
+    config = {**SMALL, "vocab_size": 256000 if is_real else len(tokenizer), "hidden_size": 32}
+    config |= {"max_position_embeddings": 8192}
+    config |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    write_checkpoint(folder, config, random_tensors(config), shard_bytes=200_000)
     flags = ["--enable-custom-logit-processor", "--api-key", KEY, "--enable-metrics", *flags]
     with serve(folder, *flags, api_key=KEY, env=env) as server:
-        yield Chatting(server, AutoTokenizer.from_pretrained(folder))
+        yield Chatting(server, tokenizer)
 
 
 @pytest.fixture(scope="session")
-def chatting(tmp_path_factory, reference_data):
-    """Command 3's format, with no parser or template flag, and a fine-tune's added tokens."""
+def chatting(tmp_path_factory):
+    """Command 3's format, with no parser or template flag, and a fine-tune's added tokens.
+
+    The tests of limits share this server, and they need a vocabulary of the real size.
+    """
     added = {"<label>": False, "</label>": False, "<Zürichsee>": False, "<secret>": True}
     folder = tmp_path_factory.mktemp("chatting")
-    with chatting_with(
-        folder, reference_data, named_command_3(reference_data), added=added
-    ) as served:
+    with chatting_with(folder, named_command_3(), added=added, is_real=True) as served:
         yield served
 
 

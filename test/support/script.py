@@ -2,8 +2,6 @@
 
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
-_END_OF_TURN = 255001
-
 
 class Script(CustomLogitProcessor):
     """Prefers the script's next token, and then the turn's end. A grammar's mask still wins."""
@@ -14,7 +12,7 @@ class Script(CustomLogitProcessor):
             is_later = own.get("later") and len(request.origin_input_ids) < own["if_shorter"]
             for token in own["later" if is_later else "script"][len(request.output_ids) :][:1]:
                 row[token] += 2000
-            row[_END_OF_TURN] += 1000
+            row[own["end"]] += 1000
             # Within a grammar, random weights would write blanks for a thousand tokens.
             for place, token in enumerate(own.get("closers", [])):
                 row[token] += 900 - 100 * place

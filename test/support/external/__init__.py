@@ -1,0 +1,1 @@
+"""What the tests need from outside the repository, and what may be missing."""
