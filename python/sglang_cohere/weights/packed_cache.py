@@ -66,7 +66,10 @@ class Entry:
             yield
 
     def read(self) -> Snapshot | None:
-        """Maps the weights, copy on write. An entry that is stale or damaged is removed."""
+        """Maps the weights, copy on write. An entry that is stale or damaged is removed.
+
+        It needs no claim, since an entry gets its name only once it is whole.
+        """
         snapshot = self._mapped()
         with contextlib.suppress(OSError):
             cache.mark_used(self.folder)
