@@ -1,5 +1,6 @@
 """Our environment variables are declared once, and the manual lists them all."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -19,6 +20,18 @@ def documented_defaults():
 
 def test_manual_lists_exactly_the_declared_variables():
     assert sorted(documented_defaults()) == sorted(variable.name for variable in DECLARED)
+
+
+def test_no_other_module_spells_a_variables_name():
+    declaring = Path(settings.__file__)
+    places = [
+        f"{file.relative_to(declaring.parent)}:{node.lineno}"
+        for file in declaring.parent.rglob("*.py")
+        if file != declaring
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Constant) and "SGLANG_COHERE_" in str(node.value)
+    ]
+    assert places == []
 
 
 @pytest.mark.parametrize("switch", SWITCHES, ids=lambda switch: switch.name)
