@@ -11,7 +11,8 @@ import torch
 from sglang_cohere import read_results
 from sglang_cohere.cli.main import run
 from sglang_cohere.evals.gpu_check import device, speed
-from sglang_cohere.evals.gpu_check.steps import STEPS, run_step
+from sglang_cohere.evals.gpu_check.engines import OURS, STOCK
+from sglang_cohere.evals.gpu_check.steps import MEASURING, STEPS, run_step
 from sglang_cohere.evals.random_model import COMMAND_R7B
 from sglang_cohere.sizing.capacity import GIB
 from sglang_cohere.spec import parse_spec
@@ -19,7 +20,6 @@ from support.emulated_gpu import emulating
 
 # PyTorch stands in for this backend, and is far quicker than Triton's interpreter.
 FLAGS = ["--attention-backend", "fa3", "--dtype", "float32"]
-IN_CI = ("moe", "r7b-speed", "32k-requests")
 
 
 @pytest.fixture
@@ -41,19 +41,41 @@ def results_of(outcome):
 @pytest.mark.parametrize(
     "step",
     [
-        pytest.param(step, marks=[pytest.mark.slow] * (step not in IN_CI))
+        pytest.param(step, marks=[pytest.mark.slow] * (step != "moe"))
         for step in STEPS
-        if step != "kernels"
+        if step not in {"kernels", *MEASURING}
     ],
 )
-def test_step_passes_and_claims_no_speed_without_a_gpu(emulated, tmp_path, step):
+def test_step_passes(emulated, tmp_path, step):
     emulated()
     results = results_of(run_step(step, tmp_path, FLAGS))
-    if STEPS[step].startswith("speed"):
-        assert set(results.values()) == {"skipped"}
-    else:
-        assert set(results.values()) == {"passed"}
-        assert step == "far-key" or {"mixed batch", "reused slots"} <= results.keys()
+    assert set(results.values()) == {"passed"}
+    assert step == "far-key" or {"mixed batch", "reused slots"} <= results.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["r7b-speed", "north-speed"])
+def test_both_servers_take_every_load_and_a_rehearsal_claims_no_speed(emulated, tmp_path, step):
+    emulated()
+    outcome = run_step(step, tmp_path, FLAGS)
+    cells = [load.prefill_cell or load.decode_cell for load in speed._LOADS]
+    for server in (OURS, STOCK):
+        speeds = outcome.figures["speeds"][server]
+        assert {cell: len(rounds) for cell, rounds in speeds.items()} == dict.fromkeys(cells, 1)
+    # A model with experts has no goal for its share of the bandwidth.
+    goals = cells + ["bandwidth"] * (step == "r7b-speed")
+    assert results_of(outcome) == dict.fromkeys(goals, "skipped")
+
+
+def test_pools_hold_more_long_requests_than_a_plain_pool_of_their_size(emulated, tmp_path):
+    emulated()
+    # The step plans for two bytes a value, so the server's pools must have that type.
+    outcome = run_step("32k-requests", tmp_path, [*FLAGS, "--dtype", "bfloat16"])
+    # The step has 256 MiB. A request takes 16 MiB in the one global layer, and almost nothing in
+    # the one sliding layer. A plain pool gives it 16 MiB in each.
+    assert (outcome.figures["ours"], outcome.figures["plain"]) == (15, 7)
+    # The goal is set for Command R7B, and a rehearsal does not judge it.
+    assert results_of(outcome) == {"requests": "skipped"}
 
 
 def test_eagle_head_drafts_right_from_a_prefill_graph_and_a_token_map(emulated, tmp_path):
