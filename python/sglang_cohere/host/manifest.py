@@ -63,9 +63,9 @@ _TOKENIZER = "hf_transformers.tokenizer"
 # fmt: off
 _SAFE_DEFAULTS = (
     Hook("before", f"{_MANAGER}.init_tokenizer_and_processor(self)",
-         "http.access:restrict_clients"),
+         "http.setup:restrict_clients"),
     Hook("around", "distributed.bootstrap._init_parallel_groups(*, dist_init_method, server_args)",
-         "launch.listening:meet_on_loopback"),
+         "scheduler.listening:meet_on_loopback"),
 )
 
 MANIFEST: dict[Need, tuple[Hook, ...]] = {
@@ -152,13 +152,13 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
         Hook("around", "entrypoints.openai.serving_base.OpenAIServingBase"
              "._parse_model_parameter(self, model)", "http.checks.request:split_adapter_name"),
         *(Hook("before", f"{_MANAGER}.{action}_expert_distribution_record(self)",
-               "http.checks.control:require_expert_recorder")
+               "http.admin:require_expert_recorder")
           for action in ("start", "stop", "dump")),
         Hook("before", f"{_MANAGER}.configure_logging(self, obj)",
-             "http.checks.control:check_logging"),
+             "http.admin:check_logging"),
         Hook("before", f"{_MANAGER}.start_profile(self, req)",
-             "http.checks.control:check_profile_plan"),
-        Hook("before", f"{_MANAGER}.slow_down(self, obj)", "http.checks.control:check_pause"),
+             "http.admin:check_profile_plan"),
+        Hook("before", f"{_MANAGER}.slow_down(self, obj)", "http.admin:check_pause"),
     ),
     Need.CHAT: (
         Hook("around", "entrypoints.openai.serving_tokenize.OpenAIServingTokenize"
@@ -249,7 +249,7 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
              "cpu.refusals:refuse_release"),
         Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
              "req_to_token, start_offset, end_offset, out_cache_loc)",
-             "cpu.drafting.hooks:record_draft_slots"),
+             "cpu.drafting.slots:record_draft_slots"),
         Hook("after", "model_executor.forward_batch_info.ForwardBatch.init_new(cls, batch)",
              "cpu.seeds:note_seeds"),
         Hook("replace", "model_executor.model_runner.ModelRunner"
@@ -258,9 +258,9 @@ MANIFEST: dict[Need, tuple[Hook, ...]] = {
     ),
     Need.CPU_SCHEDULER: (
         Hook("before", f"{_SCHEDULER}._handle_generate_request(self, recv_req)",
-             "cpu.drafting.hooks:hide_min_p"),
+             "cpu.drafting.slots:hide_min_p"),
         Hook("before", f"{_SCHEDULER}.init_req_max_new_tokens(self, req)",
-             "cpu.drafting.hooks:restore_min_p"),
+             "cpu.drafting.slots:restore_min_p"),
         Hook("around", "layers.sampler.sampler_argmax(logits)", "cpu.shortcuts:pick_best_tokens"),
         Hook("override", "layers.sampler.Sampler._sample_from_probs(self, probs, sampling_info, "
              "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),

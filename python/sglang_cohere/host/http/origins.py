@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.websockets import WebSocketClose
 
-from sglang_cohere.host.launch.listening import is_loopback
+from sglang_cohere.host.scheduler.listening import is_loopback
 
 SETTING = "SGLANG_COHERE_ORIGINS"
 # Desktop programs and editors show their own pages under these. Ollama allows the same.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang_cohere.host.http.app import has_clients, running_app
-from sglang_cohere.host.launch.listening import is_guarded, is_loopback
+from sglang_cohere.host.scheduler.listening import is_guarded, is_loopback
 
 
 def restrict_clients(manager: Any) -> None:
