@@ -38,6 +38,15 @@ def test_pair_that_cannot_work_is_refused_with_the_remedy(tmp_path, target, draf
         resolve(write_config(tmp_path / "model", target), *flags)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "draft"), [("NGRAM", SMALL), ("STANDALONE", SMALL), ("EAGLE", HEAD)]
+)
+def test_server_names_the_algorithm_that_was_asked_for(tmp_path, algorithm, draft):
+    flags = ["--speculative-draft-model-path", write_config(tmp_path / "draft", draft)]
+    resolved = resolve(write_config(tmp_path, SMALL), *flags, "--speculative-algorithm", algorithm)
+    assert resolved["algorithm"] == f"CPU_{algorithm}"
+
+
 @pytest.mark.usefixtures("own_cache")
 def test_dflash_drafts_small_vocabulary_lands_on_the_models_tokens(tmp_path):
     source = DflashDraft(tmp_path / "draft", SMALL).path

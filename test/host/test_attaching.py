@@ -8,13 +8,14 @@ import pytest
 
 from sglang_cohere import plugin
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host.manifest import Need, hooks_for
+from sglang_cohere.host.cpu.manifest import PLATFORM
+from sglang_cohere.host.manifest import EVERY_LAUNCH, MODEL
 from support.host import sabotage
 from support.host.resolving import in_fresh_process, resolve, resolve_and_pickle
 from support.models import write_config
 
-HOOKS = hooks_for(Need.EVERY_LAUNCH, Need.CPU)
-TARGETS = sorted({hook.path for hook in HOOKS if hook.kind != "step"})
+HOOKS = (*EVERY_LAUNCH, *PLATFORM)
+TARGETS = sorted({hook.path for hook in HOOKS if hook.kind not in ("step", "wrap")})
 CHOOSE_MODEL = "sglang.srt.model_loader.utils.get_model_architecture"
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "layer_switch": 2}
 attach_beside = functools.partial(in_fresh_process, sabotage.attach_beside_another_plugin)
@@ -83,16 +84,16 @@ def test_sglang_without_steps_stops_every_model_if_the_plugin_cannot_load():
 
 def test_late_hook_on_a_target_that_another_plugin_has_patched_stops_the_start():
     with pytest.raises(RuntimeError, match=r"prepare_for_extend \(.*another plugin"):
-        attach_beside(Need.MODEL, "after", "prepare_for_extend")
+        attach_beside(MODEL, "after", "prepare_for_extend")
 
 
 def test_another_plugin_may_wrap_a_target_that_we_hook_at_launch():
-    assert attach_beside(Need.EVERY_LAUNCH, "around", "get_model_architecture")
+    assert attach_beside(EVERY_LAUNCH, "around", "get_model_architecture")
 
 
 def test_another_plugins_replacement_of_our_replacement_stops_the_start():
     with pytest.raises(RuntimeError, match=r"init_threads_binding \(.*another plugin"):
-        attach_beside(Need.CPU, "replace", "init_threads_binding")
+        attach_beside(PLATFORM, "replace", "init_threads_binding")
 
 
 def test_entry_point_imports_nothing_heavy():

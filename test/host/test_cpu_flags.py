@@ -20,13 +20,13 @@ FP8 = quantised(quant_method="fp8", activation_scheme="dynamic")
 
 def test_settings_beside_the_config_count_as_windows_saves_them(tmp_path):
     (tmp_path / "quantize_config.json").write_text('{"bits": 4,\r\n"group_size": 32}', "utf-8-sig")
-    settings = resolve(write_config(tmp_path, SMALL))["config"]["checkpoint_quantization"]
+    settings = resolve(write_config(tmp_path, SMALL))["stored_quantization"]
     assert settings == {"quant_method": "gptq", "bits": 4, "group_size": 32}
 
 
 def test_quantization_flag_reaches_the_model(tmp_path):
     resolved = resolve(write_config(tmp_path, SMALL), "--quantization", "int8")
-    assert resolved["config"]["packed_quantization"] == "int8"
+    assert resolved["rounding"] == "int8"
 
 
 @pytest.mark.parametrize(
@@ -78,6 +78,7 @@ def test_flag_that_would_reach_for_a_gpu_is_refused_by_name(tmp_path, flag):
     ("flags", "message"),
     [
         ("--attention-backend triton", "triton attention backend needs a GPU"),
+        ("--prefill-attention-backend torch_native", "both prefill and decode, or neither"),
         ("--load-format presharded --quantization int8", "keeps no quantised weights"),
         ("--enable-deterministic-inference --model-impl transformers", "seed works without it"),
     ],
@@ -92,7 +93,7 @@ def test_launch_that_would_fail_later_stops_before_any_process_starts(tmp_path, 
 
 def test_text_model_with_an_empty_vision_config_stays_a_text_model(tmp_path):
     resolved = resolve(write_config(tmp_path, {**FP8, "vision_config": {}}))
-    assert resolved["config"]["checkpoint_quantization"]["quant_method"] == "fp8"
+    assert resolved["stored_quantization"]["quant_method"] == "fp8"
     assert resolved["sliding_layers"] == [0, 1, 2]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from sglang_cohere.cpu.container import free_memory
 from sglang_cohere.evals.random_model import COMMAND_R7B
-from sglang_cohere.host.launch.memory_check import SETTING
+from sglang_cohere.settings import CHECK_MEMORY
 from support.host import cgroups
 from support.host.resolving import in_fresh_process, resolve
 from support.models import write_config
@@ -39,7 +39,7 @@ def test_each_replica_counts(tmp_path):
 
 
 def test_setting_skips_the_check(tmp_path):
-    assert resolve(model_of(tmp_path, 8), env={SETTING: "0"})["device"] == "cpu"
+    assert resolve(model_of(tmp_path, 8), env={CHECK_MEMORY.name: "0"})["device"] == "cpu"
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -54,7 +54,7 @@ def test_sglangs_offline_benchmark_runs_our_class(tmp_path):
 def test_library_that_fails_to_import_shows_its_own_error(tmp_path, monkeypatch):
     (tmp_path / "needs_cuda.py").write_text("raise ImportError('libcuda.so.1: no such file')")
     monkeypatch.setattr("sglang.srt.__path__", [*sglang.srt.__path__, str(tmp_path)])
-    function = "launch.registry:choose_model"
+    function = "model.registry:choose_model"
     with pytest.raises(ImportError, match=r"libcuda\.so\.1"):
         find_problem(Hook("before", "needs_cuda.Pool.size()", function))
     assert find_problem(Hook("before", "moved.size()", function)) == "this SGLang has no such name"

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host.launch.tokenizer import restore_text_splitting
+from sglang_cohere.host.launch.tokenizer import finish_tokenizer
 from support.chat import coheres_tokenizer_json
 from support.host.resolving import freed_bytes_after_tokenizer, in_fresh_process, tokenize
 from support.models import write_config
@@ -53,4 +53,4 @@ def test_tokenizer_json_that_cannot_be_fetched_is_an_error(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(PermissionError):
-        restore_text_splitting(None, type("CohereTokenizer", (), {})(), "some/model")
+        finish_tokenizer(type("CohereTokenizer", (), {})(), None, "some/model")

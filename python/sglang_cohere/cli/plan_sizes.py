@@ -114,7 +114,7 @@ def _widths(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, Any]
 def _stages(spec: ModelSpec, count: int) -> tuple[Stage, ...]:
     if count == 1:
         return (Stage(spec, range(len(spec.layers))),)
-    from sglang_cohere.host.model.stages import stages_of  # Importing SGLang takes seconds.
+    from sglang_cohere.host.launch.plan import stages_of
 
     return stages_of(spec, count)
 

@@ -10,7 +10,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from sglang_cohere.host.manifest import SUPPORTED_VERSIONS, Hook, Need, hooks_for
+from sglang_cohere.host.manifest import EVERY_LAUNCH, SUPPORTED_VERSIONS, Hook
 
 # Each hook that this process has asked for, with the error that kept it from being registered.
 _asked: dict[Hook, Exception | None] = {}
@@ -28,17 +28,17 @@ def attach(hooks: Iterable[Hook]) -> None:
             _asked[hook] = error
 
 
-def attach_now(*needs: Need) -> None:
+def attach_now(*hooks: Hook) -> None:
     """Attaches hooks after SGLang has loaded its plugins. Raises if one is not in place."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    attach(hooks := hooks_for(*needs))
+    attach(hooks)
     HookRegistry.apply_hooks()
     _require(hooks)
 
 
-def was_asked_for(need: Need) -> bool:
-    return all(hook in _asked for hook in hooks_for(need))
+def were_asked_for(hooks: Iterable[Hook]) -> bool:
+    return all(hook in _asked for hook in hooks)
 
 
 def require_attached() -> None:
@@ -47,13 +47,15 @@ def require_attached() -> None:
     Several hooks call this, so the loss of any one of them is noticed.
     """
     _require_supported_version()
-    _require({*hooks_for(Need.EVERY_LAUNCH), *_asked})
+    _require({*EVERY_LAUNCH, *_asked})
 
 
 def find_problem(hook: Hook) -> str | None:
     """Looks at what SGLang would call, and not at what its registry says it has patched."""
     if error := _asked.get(hook):
         return repr(error)
+    if hook.kind == "wrap":
+        return None  # It raises by itself if what it wraps is gone.
     try:
         if hook.kind == "step":
             from sglang.srt.arg_groups.resolution_hooks import _HOOKS
@@ -84,7 +86,7 @@ def _register(hook: Hook) -> None:
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
         register_resolution_hook(hook.path)(hook.load())
-    elif hook.kind != "override":
+    elif hook.kind not in ("override", "wrap"):
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
         HookRegistry.register(hook.path, hook.load(), HookType(hook.kind))

@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.attaching import attach, require_attached, was_asked_for
+from sglang_cohere.host import manifest
+from sglang_cohere.host.attaching import attach, were_asked_for
 from sglang_cohere.host.failure import stop_cohere_models_on_error
+from sglang_cohere.host.http.processors import offer_processors
 from sglang_cohere.host.launch.quantization import offer_methods
-from sglang_cohere.host.launch.quiet import hide_applied_hooks, hide_mistral_warning
-from sglang_cohere.host.manifest import Need, hooks_for
-from sglang_cohere.host.model.registry import offer_processors
 
 _ENTRY_POINT = "cohere"
 
@@ -21,13 +20,13 @@ def attach_for_launch() -> None:
     _ = platforms.current_platform
     offer_methods()
     offer_processors()
-    attach(hooks_for(Need.EVERY_LAUNCH))
+    attach(manifest.EVERY_LAUNCH)
 
 
 def watch_arguments() -> None:
     """Called when SGLang looks for its platform, which every process does."""
     offer_methods()
-    attach(hooks_for(Need.EVERY_PROCESS))
+    attach(manifest.EVERY_PROCESS)
 
 
 def load_plugin(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -39,31 +38,8 @@ def load_plugin(server_args: Any, previous: Callable[[Any], None]) -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     allowed = (os.environ.get("SGLANG_PLUGINS") or _ENTRY_POINT).split(",")
-    if _ENTRY_POINT in map(str.strip, allowed) and not was_asked_for(Need.EVERY_LAUNCH):
+    if _ENTRY_POINT in map(str.strip, allowed) and not were_asked_for(manifest.EVERY_LAUNCH):
         with stop_cohere_models_on_error():
             attach_for_launch()
             HookRegistry.apply_hooks()
     previous(server_args)
-
-
-class LoadsPluginsOnArrival:
-    """Travels with a Cohere model's flags, and loads the plugins in each process that gets them.
-
-    Why: Ray's actors and the offline benchmarks' ranks load none.
-    Remove when: `publish` loads the plugins.
-    """
-
-    def __init__(self) -> None:
-        hide_applied_hooks()
-        hide_mistral_warning()
-
-    def __reduce__(self) -> tuple[Callable[[], "LoadsPluginsOnArrival"], tuple[()]]:
-        return _arrive, ()
-
-
-def _arrive() -> LoadsPluginsOnArrival:
-    from sglang.srt.plugins import load_plugins
-
-    load_plugins()
-    require_attached()
-    return LoadsPluginsOnArrival()

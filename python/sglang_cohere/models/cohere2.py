@@ -107,7 +107,7 @@ class CohereForCausalLM(ServedModel):
         if not self.runtime.stage.is_last:
             return result
         hidden, captured = result if self.model.captured_layers else (result, None)
-        if hidden.shape[1] != self.spec.hidden_size:
+        if isinstance(hidden, last_layer.HalfDone):
             hidden = last_layer.finish(
                 self.model.layers[-1], self.model.norm, hidden, forward_batch
             )

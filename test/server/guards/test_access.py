@@ -13,7 +13,8 @@ from sglang_cohere.evals.client import RequestError
 from sglang_cohere.evals.pictures import picture
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.evals.server import serve
-from sglang_cohere.host.http.origins import SETTING, OriginGuard
+from sglang_cohere.host.http.origins import OriginGuard
+from sglang_cohere.settings import ORIGINS
 from support.chat import KEY
 from support.images import ask_about, assert_sees
 from support.models import AYA_VISION, write_model
@@ -81,7 +82,7 @@ def test_operator_allows_a_folder_and_nothing_outside_it_shows(tmp_path, private
 def test_operator_allows_all_files_and_another_site_on_several_workers(tmp_path, private):
     flags = ["--allow-local-media-files", "--tokenizer-worker-num", 2]
     path = write_model(tmp_path / "model", AYA_VISION)
-    with serving(path, "float32", *flags, env={SETTING: FOREIGN}) as served:
+    with serving(path, "float32", *flags, env={ORIGINS.name: FOREIGN}) as served:
         assert_sees(served, "{}?", [picture(40, 30)], [str(private)])
         assert generate_from(served.server, FOREIGN).status_code == 200
         assert generate_from(served.server, "https://third.example").status_code == 403
@@ -121,7 +122,7 @@ def generate_from(server, origin, **headers):
 def test_page_of_another_site_gets_nothing_done(tight, method, route, headers):
     url = tight.server.url + route
     reply = requests.request(method, url, json=GENERATE, headers=headers, timeout=60)
-    assert (reply.status_code, SETTING in reply.text) == (403, True)
+    assert (reply.status_code, ORIGINS.name in reply.text) == (403, True)
     assert ALLOWS not in reply.headers
 
 
@@ -166,7 +167,9 @@ def test_public_server_takes_any_host_but_no_page_that_has_rebound_its_name():
 
 
 def test_variable_lists_further_origins_and_their_hosts(monkeypatch):
-    monkeypatch.setenv(SETTING, "https://App.example/, https://*.team.example,chrome-extension://*")
+    monkeypatch.setenv(
+        ORIGINS.name, "https://App.example/, https://*.team.example,chrome-extension://*"
+    )
     assert passes(origin="https://app.example", host="app.example")
     assert passes(origin="https://a.team.example")
     assert passes(origin="chrome-extension://abc")
@@ -175,7 +178,7 @@ def test_variable_lists_further_origins_and_their_hosts(monkeypatch):
 
 
 def test_entry_that_is_no_origin_is_an_error(monkeypatch):
-    monkeypatch.setenv(SETTING, "app.example")
+    monkeypatch.setenv(ORIGINS.name, "app.example")
     with pytest.raises(ValueError, match=r"app\.example.*not an origin"):
         passes()
 

@@ -3,19 +3,18 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformCapabilities, PlatformEnum, SRTPlatform
 
 from sglang_cohere.host.attaching import attach
-from sglang_cohere.host.manifest import Need, hooks_for
+from sglang_cohere.host.cpu.manifest import PLATFORM
 
 
 class EmulatedGpu(CpuDeviceMixin, SRTPlatform):
-    """Our CPU defaults, without our CPU's attention, sampler or speculation."""
+    """Our use of cores and memory, without our CPU's attention, sampler or speculation."""
 
     _enum = PlatformEnum.OOT
     capabilities = PlatformCapabilities(graph_capture=True)
 
     def __init__(self):
         super().__init__()
-        defaults = [h for h in hooks_for(Need.CPU) if h.function.startswith("cpu.defaults:")]
-        attach(hook for hook in defaults if hook.target != "handle_cpu_backends")
+        attach(hook for hook in PLATFORM if hook.function.startswith("cpu.resources:"))
 
     def get_graph_runner_cls(self):
         from sglang.srt.model_executor.runner import DecodeCudaGraphRunner

@@ -49,10 +49,12 @@ def _default_to_few_graphs(server_args, previous):
     """Each graph costs three passes in the interpreter. These sizes leave most batches padded."""
     from sglang.srt.arg_groups.overrides import declare_resolution
 
-    from sglang_cohere.host.cpu.defaults import _declare_unset
+    from sglang_cohere.host.cpu.launching import declare_unset
 
-    _declare_unset(
+    declare_unset(
         server_args,
+        device="cpu",
+        chunked_prefill_size=512,
         attention_backend="triton",
         cuda_graph_bs_decode=[1, 3],
         cuda_graph_bs_prefill=[16, 32],
@@ -88,8 +90,6 @@ def _replace_libraries(*_, **__):
         _fill(f"{_ATTENTION}.aiter_backend", **libraries.AITER)
     # A CPU's streams do nothing, but the code that forks and joins them runs.
     _fill("sglang_cohere.host.model.side_stream", is_cuda=lambda: True)
-    # LoRA then runs on SGLang's Triton kernels, and not on our CPU's backend.
-    _fill("sglang_cohere.host.model.served", get_device=lambda: SimpleNamespace(device="cuda"))
     _fill("sglang.kernels.ops.lora.dense.lora_tuning_config", get_device_name=lambda: "none")
     _fill("sglang_cohere.host.scheduler.non_finite", _is_known_finite=lambda _: False)
     if os.environ.get("EMULATED_HOPPER"):

@@ -57,9 +57,13 @@ def free_memory_as_sglang_sees_it(folder):
 
     enter(folder)
     load_plugins()
-    from sglang.srt.utils import device
+    from sglang.srt.runtime_context import publish
+    from sglang.srt.utils import get_available_gpu_memory
 
-    return device.get_free_cpu_memory() / GIB
+    from support.host.resolving import resolved_arguments
+
+    publish(resolved_arguments("dummy", []), role="tokenizer")
+    return get_available_gpu_memory("cpu", 0)
 
 
 def resolve_within(folder, path):

@@ -26,9 +26,7 @@ def load_as_on_a_gpu(path, *flags):
 def _pretending_cuda():
     methods = "sglang.srt.layers.quantization"
     with (
-        mock.patch(
-            "sglang_cohere.host.launch.quantization.on_our_cpu_platform", return_value=False
-        ),
+        mock.patch("sglang_cohere.host.launch.quantization.on_our_cpu", return_value=False),
         mock.patch("torch.cuda.get_device_capability", return_value=_HOPPER),
         mock.patch(f"{methods}.marlin_utils.get_device_capability", return_value=_HOPPER),
         mock.patch(f"{methods}.marlin_utils._is_cuda", True),

@@ -8,8 +8,18 @@ import sys
 from unittest.mock import Mock
 
 import sglang_cohere
+from sglang_cohere.host import manifest
 from sglang_cohere.host.attaching import attach, find_problem, sglangs_method
-from sglang_cohere.host.manifest import Need, hooks_for
+from sglang_cohere.host.cpu import manifest as cpu_manifest
+
+GROUPS = {
+    f"{module.__name__}.{name}": rows
+    for module in (manifest, cpu_manifest)
+    for name, rows in vars(module).items()
+    if isinstance(rows, tuple) and rows is not manifest.SAFE_DEFAULTS
+}
+HOOKS = list(dict.fromkeys(hook for rows in GROUPS.values() for hook in rows))
+PRIVATE_NAMES = manifest.PRIVATE_NAMES | cpu_manifest.PRIVATE_NAMES
 
 
 def inspect_every_hook():
@@ -17,7 +27,7 @@ def inspect_every_hook():
 
     # The GPU's NGRAM worker imports this, which needs CUDA.
     sys.modules.update(dict.fromkeys(("sgl_kernel", "sgl_kernel.speculative"), Mock()))
-    hooks = hooks_for(*Need)
+    hooks = [hook for hook in HOOKS if hook.kind != "wrap"]
     findings = {
         "overrides": _private_overrides(),
         "signatures": {hook: _signature_problem(hook) for hook in hooks},

@@ -9,6 +9,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+from sglang_cohere.host.launch.plan import plan_of
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["sglang.launch_server", "sglang.srt.entrypoints.engine"])
 
@@ -63,8 +65,12 @@ def _resolve(path, flags, plugin, removed, env):
     server_args = resolved_arguments(path, flags)
     config = model_config_of(server_args)
     resolved = resolving_view(server_args)
+    plan = plan_of(config)
     return {
         "config": config.hf_config.to_dict(),
+        "rounding": plan and plan.rounding,
+        "stored_quantization": plan and plan.stored_quantization,
+        "algorithm": resolved.speculative_algorithm,
         "context": config.context_len,
         "sliding_layers": config.swa_attention_layer_ids if config.is_hybrid_swa else None,
         "backend": resolved.attention_backend,
@@ -100,18 +106,18 @@ def sglangs_fraction(path, gibibytes, flags):
     from sglang.srt.arg_groups import memory_hook
     from sglang.srt.arg_groups.model_override_base import resolving_view
 
-    from sglang_cohere.host.cpu import defaults as cpu_defaults
+    from sglang_cohere.host.cpu import launching
 
     memory_hook.get_device_memory_capacity = lambda *_: gibibytes * 1024
-    cpu_defaults._MEM_FRACTION = None
+    launching._MEM_FRACTION = None
     return resolving_view(resolved_arguments(path, flags)).mem_fraction_static
 
 
 def backend_on_amd(path, flags):
     """SGLang's own choice, where the platform's default is that of AMD's GPUs."""
-    from sglang_cohere.host.cpu import defaults, platform
+    from sglang_cohere.host.cpu import launching, platform
 
-    defaults.CPU_BACKEND = None
+    launching.CPU_BACKEND = None
     platform.CpuPlatform.get_default_attention_backend = lambda _: "aiter"
     with mock.patch("sglang.srt.arg_groups.platform_hook.declare_resolution"):
         return _resolve(path, flags, True, None, {})["backend"]

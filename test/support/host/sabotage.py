@@ -7,7 +7,6 @@ from unittest import mock
 
 from sglang_cohere import plugin
 from sglang_cohere.host.attaching import attach_now, require_attached
-from sglang_cohere.host.manifest import hooks_for
 from support.host.resolving import resolved_arguments
 
 
@@ -71,14 +70,14 @@ def register_without_steps():
     plugin.register()
 
 
-def attach_beside_another_plugin(need, kind, name):
-    """The other plugin hooks the function of this name, on which this need has a hook too."""
+def attach_beside_another_plugin(hooks, kind, name):
+    """The other plugin hooks the function of this name, which is the target of one of ours."""
     from sglang.srt.plugins import load_plugins
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    target = next(hook.path for hook in hooks_for(need) if hook.path.endswith(f".{name}"))
+    target = next(hook.path for hook in hooks if hook.path.endswith(f".{name}"))
     HookRegistry.register(target, lambda *_, **__: None, HookType(kind))
     load_plugins()
-    attach_now(need)
+    attach_now(*hooks)
     require_attached()
     return True

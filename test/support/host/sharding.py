@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 from torch.overrides import TorchFunctionMode
 
+from sglang_cohere.host.launch.plan import plan_for_flags
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.names import checkpoint_shapes
 from support.host.resolving import resolved_arguments
@@ -37,7 +38,6 @@ class Copies(TorchFunctionMode):
 
 
 def load_each_rank(path):
-    from sglang.srt.arg_groups.model_override_base import model_config_of
     from sglang.srt.plugins import load_plugins
     from sglang.srt.runtime_context import SpawnRanks, get_parallel, publish
 
@@ -48,14 +48,14 @@ def load_each_rank(path):
     from sglang_cohere.host.model.weights.parameters import fill_parameters
     from sglang_cohere.models.cohere2 import CohereModel
 
-    config = model_config_of(arguments).hf_config
+    plan = plan_for_flags(arguments)
     spec = parse_spec(CONFIG)
     loaded = {}
     for rank in range(RANKS):
         group = SimpleNamespace(rank_in_group=rank, world_size=RANKS)
         place = {"tp_rank": rank, "attn_tp_rank": rank, "moe_tp_rank": rank, "tp_group": group}
         with get_parallel().override(**place), torch.device("meta"):
-            runtime = current_runtime(spec, config, None)
+            runtime = current_runtime(plan, None)
             model = torch.nn.ModuleDict({"model": CohereModel(spec, runtime, "model")})
         with Copies() as copies:
             fill_parameters(model, spec, copies.tensors(), whole=True)

@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.host import manifest
 from sglang_cohere.host.attaching import attach_now
 from sglang_cohere.host.http.app import running_app
+from sglang_cohere.host.launch.plan import plan_of
 from sglang_cohere.host.launch.quiet import hide_template_choice
-from sglang_cohere.host.manifest import Need
 
 logger = logging.getLogger(__name__)
 
@@ -19,12 +19,12 @@ def install_chat(_: None, manager: Any) -> None:
     Remove when: a plugin can register a `ChatEncodingAdapter`, and one can add fields to the
     request and the response.
     """
-    if not is_ours(manager.model_config.hf_config):
+    if not (plan := plan_of(manager.model_config)):
         return
     from sglang_cohere.host.chat import setup
 
     # An offline engine has no routes, but `OfflineChat` needs the templates too.
-    reason = manager.lacks_chat_because = setup.remember_templates(manager)
+    reason = manager.lacks_chat_because = setup.remember_templates(manager, plan.spec)
     if not (app := running_app()):
         return
     from sglang_cohere.host.chat import routes, stock_routes
@@ -33,7 +33,7 @@ def install_chat(_: None, manager: Any) -> None:
         logger.info("sglang-cohere leaves chat to SGLang, because %s.", reason)
         routes.refuse_coheres_routes(app, reason)
         return
-    attach_now(Need.CHAT)
+    attach_now(*manifest.CHAT)
     hide_template_choice()
     stock_routes.escape_control_tokens(manager.tokenizer, manager.turn_maker.tokenizer)
     routes.add_routes(app, manager.model_config.is_generation)

@@ -11,10 +11,10 @@ from fastapi import HTTPException
 from sglang_cohere.chat.apis.common import Json
 from sglang_cohere.chat.apis.v2_request import ChatRequest
 from sglang_cohere.chat.turn import Turn
+from sglang_cohere.host import manifest
 from sglang_cohere.host.attaching import attach_now
 from sglang_cohere.host.chat.answering import Answer
 from sglang_cohere.host.chat.completions import CohereChat
-from sglang_cohere.host.manifest import Need
 
 Result = TypeVar("Result")
 Requests = Iterable[Mapping[str, Any]]
@@ -41,7 +41,7 @@ class OfflineChat:
         manager = engine.tokenizer_manager
         if reason := getattr(manager, "lacks_chat_because", "this is not one of Cohere's models"):
             raise ValueError(f"This engine has no chat, because {reason}.")
-        attach_now(Need.CHAT)
+        attach_now(*manifest.CHAT)
         self._chat = CohereChat(manager, engine.template_manager)
         self._run = engine.loop.run_until_complete
 

@@ -38,6 +38,11 @@ _RERANK_PATHS = ("/v1/rerank", "/v2/rerank")
 
 
 def add_routes(app: FastAPI, is_generation: bool) -> None:
+    """Adds Cohere's APIs, and takes over Ollama's and the lists of models.
+
+    Why: SGLang has no /v2/chat, and its Ollama routes know neither tools nor thinking.
+    Remove when: a plugin can register routes.
+    """
     apis = {
         **_COHERES_APIS,
         _ollama_path("chat"): Api(ollama_requests.ChatRequest, ollama_error),

@@ -9,13 +9,13 @@ from sglang.srt.runtime_context import get_serving
 from sglang_cohere.chat.markers import Generation
 from sglang_cohere.chat.turn import TurnMaker
 from sglang_cohere.host.chat.manager import NO_SECOND_PASS, is_disaggregated
-from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
 
-def remember_templates(manager: Any) -> str | None:
+def remember_templates(manager: Any, spec: ModelSpec) -> str | None:
     """Keeps all templates, before SGLang picks one. Returns why our chat cannot serve, if so."""
     flags = get_serving()
     tokenizer = manager.tokenizer
@@ -34,7 +34,7 @@ def remember_templates(manager: Any) -> str | None:
     if not stored:
         return "the checkpoint has no chat template"
     image_tokens = None
-    if manager.processor and (vision := spec_of(manager.model_config.hf_config).vision):
+    if manager.processor and (vision := spec.vision):
         token = tokenizer.convert_ids_to_tokens(vision.image_token_id)
         image_tokens = manager.processor.image_token, token
     maker = TurnMaker(

@@ -18,7 +18,11 @@ class _Rendered(str):
 
 
 def escape_control_tokens(tokenizer: Any, prompts: PromptTokenizer) -> None:
-    """Keeps a user's control tokens text on /v1/decisions, /v1/systemone and any such route."""
+    """Keeps a user's control tokens text on /v1/decisions, /v1/systemone and any such route.
+
+    Why: those routes render the template themselves, so a user's text can forge a turn.
+    Remove when: SGLang tokenises a message's text with no special tokens.
+    """
     render, encode = tokenizer.apply_chat_template, tokenizer.encode
 
     @functools.wraps(render)

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES, size_class
 from sglang_cohere.cpu.attention import MAX_HEAD_DIM, BoundAttention, PagedBatch
 from sglang_cohere.cpu.library import active_library
+from sglang_cohere.host.cpu.drafting.batches import new_token_counts
 from sglang_cohere.host.cpu.kv_access import layer_cache, slot_translator
-from sglang_cohere.host.cpu.seeds import needs_invariant_attention
-from sglang_cohere.host.launch.windows import CPU_BACKEND
-from sglang_cohere.host.model.outputs import new_token_counts
+from sglang_cohere.host.launch.devices import CPU_BACKEND
 
 
 class CpuAttentionBackend(AttentionBackend):
@@ -108,8 +108,16 @@ class CpuAttentionBackend(AttentionBackend):
         if translate := self._translators[window is not None]:
             slots = translate(slots).long()
         keys = [end - start for _, start, end in spans]
-        invariant = needs_invariant_attention(batch)
+        invariant = _needs_invariance(batch)
         return PagedBatch.ending_in_new(slots, keys, queries, starts, window, invariant)
+
+
+def _needs_invariance(batch: Any) -> bool:
+    """A seeded prompt must round alike whether or not the prefix cache has most of it."""
+    if get_exec().deterministic.enable_deterministic_inference:
+        return True
+    is_prompt = batch.forward_mode.is_extend() and not batch.forward_mode.is_target_verify()
+    return is_prompt and batch.sampling_info.sampling_seeds is not None
 
 
 def _refuse_unsupported(runner: Any) -> None:

@@ -11,26 +11,22 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
+from sglang_cohere import settings
+from sglang_cohere.host.launch.plan import plan_for_flags
 
 logger = logging.getLogger(__name__)
 
-SETTING = "SGLANG_COHERE_FORK"
 _LAUNCHERS = ("launch_server.py", "sglang")
 _OMP_PAUSE_SOFT = 1
 
 
-def fork_children(_result: None, server_args: Any) -> None:
-    """Forks the scheduler and the detokenizer from SGLang's own launcher.
-
-    Why: SGLang spawns them for CUDA's sake, and then each imports everything again.
-    Remove when: a platform can choose how its processes start.
-    """
-    from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+def fork_children(server_args: Any) -> None:
+    """Has SGLang's own launcher fork the scheduler and the detokenizer, where that is safe."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
 
     # A program that embeds SGLang may hold anything, and chooses its own start method.
     is_launcher = Path(sys.argv[0]).name in _LAUNCHERS
-    if not is_launcher or not is_ours(model_config_of(server_args).hf_config):
+    if not is_launcher or not plan_for_flags(server_args):
         return
     if reason := _reason_to_spawn(resolving_view(server_args)):
         logger.info("sglang-cohere: each process imports SGLang again, because %s.", reason)
@@ -44,8 +40,8 @@ def start_by_forking() -> None:
 
 
 def _reason_to_spawn(flags: Any) -> str | None:
-    if os.environ.get(SETTING) == "0":
-        return f"{SETTING} is 0"
+    if not settings.FORK.is_on():
+        return f"{settings.FORK.name} is 0"
     if flags.dp_size > 1:
         return "SGLang starts replicas from several threads"
     if flags.numa_node is not None:

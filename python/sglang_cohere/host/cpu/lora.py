@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from sglang_cohere.host.launch.windows import CPU_BACKEND
-from sglang_cohere.host.model.outputs import new_token_counts
+from sglang_cohere.host.cpu.drafting.batches import new_token_counts
+from sglang_cohere.host.launch.devices import CPU_BACKEND
 
 
 class _Run(NamedTuple):

@@ -10,9 +10,10 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
 from sglang_cohere.host.attaching import attach, attach_now
+from sglang_cohere.host.cpu import manifest
+from sglang_cohere.host.launch.devices import CPU_BACKEND
+from sglang_cohere.host.launch.plan import plan_for_flags
 from sglang_cohere.host.launch.quiet import hide_gpu_warnings
-from sglang_cohere.host.launch.windows import CPU_BACKEND
-from sglang_cohere.host.manifest import Need, hooks_for
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -28,7 +29,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         choices.add_deterministic_attention_backend_choices([CPU_BACKEND])
         choices.add_radix_supported_deterministic_attention_backend_choices([CPU_BACKEND])
         # Here and not in the general plugin, which SGLANG_PLUGINS can switch off.
-        attach(hooks_for(Need.CPU))
+        attach(manifest.PLATFORM)
 
     def get_default_attention_backend(self) -> str:
         return CPU_BACKEND
@@ -57,19 +58,19 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         # SGLang insists on this name on a CPU.
         register_sampler_backend("pytorch", _create_sampler)
 
-    def get_speculative_worker_cls(self, algorithm: str) -> type | None:
-        from sglang_cohere.host.cpu.drafting.worker import ChainWorker
-
-        return ChainWorker if algorithm == "NGRAM" else None
-
 
 def _create_sampler() -> Any:
     from sglang.srt.environ import envs
-    from sglang.srt.runtime_context import get_server_args
+    from sglang.srt.runtime_context import get_lora, get_memory, get_server_args
 
     from sglang_cohere.host.cpu.sampler import CpuSampler
 
-    attach_now(Need.CPU_SCHEDULER)
+    # A scheduler makes its sampler first, before the KV pool and LoRA's manager.
+    attach_now(*manifest.SCHEDULER)
+    if get_memory().enable_unified_memory:
+        attach_now(*manifest.SHARED_POOL)
+    if get_lora().enable_lora and plan_for_flags(get_server_args()):
+        attach_now(*manifest.LORA)
     # Else each batch is copied to fixed addresses, which only a GPU's graphs need.
     envs.SGLANG_EAGER_INPUT_NO_COPY.set(True)
     if not get_server_args().enable_torch_compile:

@@ -1,11 +1,10 @@
 """Refuses, by name, the flags and requests that would take a CPU to code for a GPU."""
 
-from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
-from sglang_cohere.host.launch.quantization import quantization_of, reader_of
-from sglang_cohere.host.launch.windows import CPU_BACKEND
+from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS
+from sglang_cohere.host.launch.devices import CPU_BACKEND, uses_our_kernels
+from sglang_cohere.host.launch.plan import plan_for_flags
 
 _GPU_SWITCHES = (
     "enable_flexkv",
@@ -30,15 +29,7 @@ _ATTENTION_BACKENDS = (CPU_BACKEND, "torch_native", "intel_amx", "flex_attention
 _COPYING_FORMATS = ("presharded", "remote")
 
 
-def refuse_gpu_flags(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Stops the start before any process reaches for CUDA.
-
-    Why: each of these ends in a traceback from a GPU's library, some at the first request.
-    Remove when: SGLang checks them against the platform.
-    """
-    from sglang.srt.arg_groups.model_override_base import resolving_view
-
-    flags = resolving_view(server_args)
+def refuse_gpu_flags(flags: Any) -> None:
     found = [_spelt(name) for name in _GPU_SWITCHES if getattr(flags, name)]
     for name, values in _GPU_VALUES.items():
         if (value := getattr(flags, name)) in values:
@@ -47,18 +38,11 @@ def refuse_gpu_flags(server_args: Any, previous: Callable[[Any], None]) -> None:
         found.append("--offload-group-size")
     if found:
         raise ValueError(f"{' and '.join(found)} needs a GPU, and PyTorch sees none. Drop it.")
-    previous(server_args)
 
 
 def check_launch(server_args: Any) -> None:
-    """Checks what depends on the model and the chosen backends, as the server is about to start.
-
-    Why: a GPU's attention backend fails at the first request, and the others give wrong numbers.
-    Remove when: a platform can name the backends and the load formats that it runs.
-    """
     from sglang.srt.arg_groups.model_override_base import (
         attention_backends_of,
-        model_config_of,
         resolving_view,
     )
 
@@ -69,10 +53,14 @@ def check_launch(server_args: Any) -> None:
             f"The {others.pop()} attention backend needs a GPU, and PyTorch sees none. "
             "Drop --attention-backend."
         )
-    config = model_config_of(server_args).hf_config
-    if flags.load_format in _COPYING_FORMATS and (quantization_of(config) or reader_of(config)):
+    if CPU_BACKEND in backends and not uses_our_kernels(backends):
+        raise ValueError(
+            f"{CPU_BACKEND} serves both prefill and decode, or neither. Use --attention-backend."
+        )
+    plan = plan_for_flags(server_args)
+    if flags.load_format in _COPYING_FORMATS and plan and (plan.rounding or plan.reader):
         raise ValueError(f"On a CPU, --load-format {flags.load_format} keeps no quantised weights.")
-    is_our_arithmetic = is_ours(config) and flags.model_impl in OUR_IMPLEMENTATIONS
+    is_our_arithmetic = plan and flags.model_impl in OUR_IMPLEMENTATIONS
     if flags.enable_deterministic_inference and (
         not is_our_arithmetic or flags.enable_lora or flags.lora_paths or flags.tp_size > 2
     ):

@@ -2,59 +2,74 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fastapi import HTTPException
+from fastapi import FastAPI, HTTPException
+from fastapi.routing import APIRoute
 from sglang.srt.runtime_context import get_exec
 
-_LONGEST_PAUSE = 3600
+_MAX_PAUSE_SECONDS = 3600
 
 
-def require_expert_recorder(*_: Any) -> None:
-    """Answers 400 where no experts are recorded.
+def guard_admin_routes(app: FastAPI) -> None:
+    """Answers 400 where a route's check finds a problem in its parsed body.
 
-    Why: the scheduler raises there, and the route would still say that all went well.
-    Remove when: those routes check --expert-distribution-recorder-mode.
+    Why: each such request stops the scheduler, or leaves the server unable to log a request.
+    Remove when: the routes in `_CHECKS` check their own input.
     """
+    routes = {route.path: route for route in app.routes if isinstance(route, APIRoute)}
+    for path, find_problem in _CHECKS.items():
+        handler = routes[path].dependant
+        handler.call = _checked(handler.call, find_problem)
+
+
+def _checked(endpoint: Any, find_problem: Callable[[Any], str | None]) -> Any:
+    async def check_and_call(**arguments: Any) -> Any:
+        if problem := find_problem(arguments.get("obj")):
+            raise HTTPException(400, problem)
+        return await endpoint(**arguments)
+
+    return check_and_call
+
+
+def _recorder_problem(_: None) -> str | None:
     if not get_exec().moe.expert_distribution_recorder_mode:
-        raise HTTPException(400, "This needs a server with --expert-distribution-recorder-mode.")
+        return "This needs a server with --expert-distribution-recorder-mode."
+    return None
 
 
-def check_logging(_manager: Any, obj: Any) -> None:
-    """Answers 400 to a level that does not exist.
-
-    Why: SGLang keeps such a level, and then fails to log each request.
-    Remove when: `RequestLogger.configure` checks before it changes anything.
-    """
-    if obj.log_requests_level not in (None, 0, 1, 2, 3):
-        raise HTTPException(400, "log_requests_level runs from 0 to 3.")
-    if obj.log_level is not None and obj.log_level.upper() not in logging.getLevelNamesMapping():
-        raise HTTPException(400, f"There is no log_level {obj.log_level}.")
+def _logging_problem(body: Any) -> str | None:
+    if body.log_requests_level not in (None, 0, 1, 2, 3):
+        return "log_requests_level runs from 0 to 3."
+    if body.log_level is not None and body.log_level.upper() not in logging.getLevelNamesMapping():
+        return f"There is no log_level {body.log_level}."
+    return None
 
 
-def check_profile_plan(_manager: Any, req: Any = None) -> None:
-    """Answers 400 to a profile that cannot be finished.
-
-    Why: the scheduler meets these only in a later step, and stops there.
-    Remove when: `start_profile` checks them.
-    """
-    if req is None:
-        return
-    if req.profile_by_stage and not req.num_steps:
-        raise HTTPException(400, "profile_by_stage needs num_steps.")
-    if req.output_dir is not None:
-        folder = Path(req.output_dir).expanduser().absolute()
+def _profile_problem(body: Any) -> str | None:
+    if body is not None and body.profile_by_stage and not body.num_steps:
+        return "profile_by_stage needs num_steps."
+    if body is not None and body.output_dir is not None:
+        folder = Path(body.output_dir).expanduser().absolute()
         nearest = next(one for one in (folder, *folder.parents) if one.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise HTTPException(400, f"output_dir {folder} is not a folder that can be written.")
+            return f"output_dir {folder} is not a folder that can be written."
+    return None
 
 
-def check_pause(_manager: Any, obj: Any, *_: Any, **__: Any) -> None:
-    """Answers 400 to a time that the scheduler cannot sleep.
+def _pause_problem(body: Any) -> str | None:
+    if (body.forward_sleep_time or 0) > _MAX_PAUSE_SECONDS:
+        return f"forward_sleep_time is at most {_MAX_PAUSE_SECONDS} seconds."
+    return None
 
-    Why: a huge one stops it.
-    Remove when: `SlowDownReqInput` bounds it.
-    """
-    if (obj.forward_sleep_time or 0) > _LONGEST_PAUSE:
-        raise ValueError(f"forward_sleep_time is at most {_LONGEST_PAUSE} seconds.")
+
+_CHECKS = {
+    "/configure_logging": _logging_problem,
+    "/slow_down": _pause_problem,
+    "/start_profile": _profile_problem,
+    "/start_expert_distribution_record": _recorder_problem,
+    "/stop_expert_distribution_record": _recorder_problem,
+    "/dump_expert_distribution_record": _recorder_problem,
+}

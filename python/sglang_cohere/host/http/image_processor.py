@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sglang_cohere.host.http.images import fetch_image, tiled_prompt
 from sglang_cohere.host.http.limits import MAX_IMAGES
-from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.host.launch.plan import plan_for_flags
 from sglang_cohere.images.decoding import as_shown, decode_image
 from sglang_cohere.images.patching import Patcher
 from sglang_cohere.images.placeholders import expand_placeholders
@@ -24,8 +24,11 @@ class ImageProcessor(BaseMultimodalProcessor):
         self, hf_config: Any, server_args: Any, processor: Any, *args: Any, **kwargs: Any
     ) -> None:
         super().__init__(hf_config, server_args, processor, *args, **kwargs)
-        spec = spec_of(hf_config)
+        plan = plan_for_flags(server_args)
+        assert plan
+        spec = plan.spec
         assert spec.vision
+        self._hf_processor = processor
         self._token = spec.vision.image_token_id
         self._has_axes = bool(spec.rotary_sections)
         self._context = spec.context_length
@@ -65,10 +68,10 @@ class ImageProcessor(BaseMultimodalProcessor):
                     "tokens of the context. Send fewer, or set their detail to low."
                 )
         if isinstance(input_text, str):
-            input_text = encode_prompt(self._processor, input_text, self._token)
+            input_text = encode_prompt(self._hf_processor, input_text, self._token)
         tiles = [tile for image in images for tile in image]
         token_ids = expand_placeholders(
-            input_text or [], images, self._tiler, self._token, self._processor.image_token
+            input_text or [], images, self._tiler, self._token, self._hf_processor.image_token
         )
         arguments = (token_ids, tiles, sizes, self._token, self._has_axes)
         return await loop.run_in_executor(self.io_executor, tiled_prompt, *arguments)

@@ -1,7 +1,6 @@
 """Keeps other sites' pages, in the browser of anyone who can reach the server, away from it."""
 
 import ipaddress
-import os
 import re
 import socket
 from typing import Any
@@ -10,9 +9,9 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.websockets import WebSocketClose
 
+from sglang_cohere import settings
 from sglang_cohere.host.scheduler.listening import is_loopback
 
-SETTING = "SGLANG_COHERE_ORIGINS"
 # Desktop programs and editors show their own pages under these. Ollama allows the same.
 _PROGRAM_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 # No public DNS server answers for these. One is host.docker.internal.
@@ -36,7 +35,7 @@ class OriginGuard:
         if scope["type"] != "lifespan" and (refused := self._refused(Headers(scope=scope))):
             message = (
                 f"This server has no API key, so it refuses {refused}. Start it with --api-key, "
-                f"or list the origin in {SETTING}."
+                f"or list the origin in {settings.ORIGINS.name}."
             )
             refusal = JSONResponse({"object": "error", "message": message}, 403)
             answer = refusal if scope["type"] == "http" else WebSocketClose(1008)
@@ -71,13 +70,13 @@ class OriginGuard:
 
 
 def _listed_origins() -> list[str]:
-    entries = os.environ.get(SETTING, "").lower().split(",")
+    entries = settings.ORIGINS.text().lower().split(",")
     origins = [entry.strip().removesuffix("/") for entry in entries if entry.strip()]
     for origin in origins:
         if origin not in ("*", "null") and not _ORIGIN.fullmatch(origin):
             raise ValueError(
-                f"{SETTING} holds {origin!r}, which is not an origin. Write each as "
-                "https://example.com or http://example.com:8080, with commas between them."
+                f"{settings.ORIGINS.name} holds {origin!r}, which is not an origin. Write each "
+                "as https://example.com or http://example.com:8080, with commas between them."
             )
     return origins
 

@@ -2,28 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.http.checks.batch import listed
+from sglang_cohere.host.scheduler.messages import NOT_FINITE, explain_not_finite
 
-_NOT_FINITE = "The model's logits for this request are not finite."
 _LOGPROB_KEYS = ("input_token_logprobs", "output_token_logprobs", "output_token_ids_logprobs")
 _GRAMMAR_FAILURE = "grammar"
 
 
-def check_results(stock: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
-    """Turns such a reply into an error that says why.
-
-    Why: SGLang sends the first with null scores or a meaningless token, and the second as a 500.
-    Remove when: SGLang aborts both with a 400.
-    """
-    results = stock(manager, *args, **kwargs)
-    return _checked(results, manager) if is_ours(manager.model_config.hf_config) else results
-
-
-async def _checked(results: Any, manager: Any) -> AsyncIterator[Any]:
+async def check_results(results: Any, manager: Any) -> AsyncIterator[Any]:
     from fastapi import HTTPException
 
     try:
@@ -43,17 +32,10 @@ def _is_not_finite(chunk: Any) -> bool:
     if not (ending := info.get("finish_reason")):
         return False
     numbers = [chunk.get("embedding"), *map(info.get, _LOGPROB_KEYS)]
-    return _NOT_FINITE in (ending.get("message") or "") or _holds_nan(numbers)
+    return NOT_FINITE in (ending.get("message") or "") or _holds_nan(numbers)
 
 
 def _holds_nan(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_nan, value))
     return isinstance(value, float) and math.isnan(value)
-
-
-def explain_not_finite(dtype: Any) -> str:
-    cause = "Its weights may be damaged, or the request's embeddings or penalties too large."
-    if str(dtype) == "torch.float16":
-        cause = "An activation may be too large for float16: start with --dtype bfloat16."
-    return f"{_NOT_FINITE} {cause}"

@@ -1,10 +1,9 @@
 """Bounds what a stream costs whose every chunk repeats all logprobs so far."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.http.checks.batch import listed
 from sglang_cohere.host.http.limits import STREAM_BYTES_PER_TOKEN
 
@@ -12,17 +11,10 @@ from sglang_cohere.host.http.limits import STREAM_BYTES_PER_TOKEN
 _ROUTES = ("/generate", "/vertex_generate")
 
 
-def space_out_chunks(
-    stock: Callable[..., Any], manager: Any, obj: Any, request: Any = None, **options: Any
-) -> Any:
-    """Sends large chunks less often. Nothing is lost, since each holds all that came before.
-
-    Why: such a stream's bytes and time grow with the square of the reply, and stall other clients.
-    Remove when: --incremental-streaming-output is the default.
-    """
-    results = stock(manager, obj, request, **options)
+def space_out_chunks(results: Any, manager: Any, obj: Any, request: Any) -> Any:
+    """Sends large chunks less often. Nothing is lost, since each holds all that came before."""
     route = getattr(request, "scope", {}).get("route")
-    if getattr(route, "path", None) not in _ROUTES or not is_ours(manager.model_config.hf_config):
+    if getattr(route, "path", None) not in _ROUTES:
         return results
     has_logprobs = any(listed(obj.return_logprob) + listed(obj.return_sampling_mask))
     repeats = obj.stream and not manager.incremental_streaming_output

@@ -7,11 +7,12 @@ from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.attaching import require_attached
-from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.launch.quantization import quantization_of, reader_of
+from sglang_cohere.host.launch.devices import CPU_BACKEND, uses_our_kernels
+from sglang_cohere.host.launch.plan import LaunchPlan, plan_of, stages_of
+from sglang_cohere.host.launch.quantization import choose_load_format
+from sglang_cohere.host.launch.signals import stop_all_on_sigterm
 from sglang_cohere.host.launch.speculation import check_speculation
-from sglang_cohere.host.launch.windows import CPU_BACKEND, window_arguments
-from sglang_cohere.host.plugin_loading import LoadsPluginsOnArrival
+from sglang_cohere.host.launch.windows import window_arguments
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.lora.adapters import check_adapter_path
 from sglang_cohere.weights.shards import Shard
@@ -20,10 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Refuses or corrects flags under which the model would be wrong.
+    """Refuses or corrects flags under which the model would be wrong, and handles SIGTERM.
 
-    Why: some attention backends lose the window or miscount it, and nothing reports that.
-    Remove when: SGLang gives `sliding_window_size` one meaning on every backend.
+    Why: some attention backends lose the window or miscount it, and nothing reports that. SGLang
+    does not choose the loader for bitsandbytes. A SIGTERM before it serves leaves children running.
+    Remove when: SGLang gives `sliding_window_size` one meaning on every backend, and does those.
     """
     from sglang.srt.arg_groups.model_override_base import (
         attention_backends_of,
@@ -36,8 +38,9 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
     if not is_ours(model_config.hf_config):
         return
     require_attached()
-    server_args._cohere_plugin = LoadsPluginsOnArrival()
-    spec = spec_of(model_config.hf_config)
+    plan = plan_of(model_config)
+    assert plan
+    spec = plan.spec
     if spec.is_eagle_head:
         raise ValueError(
             "This checkpoint is an EAGLE head, which only drafts. Serve the model that it was made "
@@ -49,26 +52,16 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
     _refuse_what_the_model_lacks(flags)
     _check_adapters(flags.lora_paths or ())
     _check_stages(server_args, spec, flags.pp_size)
-    if CPU_BACKEND in backends:
-        _refuse_what_the_cpu_lacks(model_config.quantization)
-    if (method := quantization_of(model_config.hf_config)) and set(backends) != {CPU_BACKEND}:
-        raise ValueError(
-            f"--quantization {method} runs only on a CPU, with the {CPU_BACKEND} attention "
-            "backend. On a GPU, use fp8 or a quantised checkpoint."
-        )
-    reader = reader_of(model_config.hf_config)
-    if reader and not model_config.quantization and set(backends) != {CPU_BACKEND}:
-        raise ValueError(
-            f"On a CPU, a {reader.name} checkpoint needs the {CPU_BACKEND} attention backend. "
-            "Drop --attention-backend."
-        )
+    _check_quantization(plan, model_config.quantization, backends)
+    choose_load_format(server_args, plan)
     if spec.window:
         window_arguments(spec.window, *backends)
         check_speculation(flags, backends)
         _keep_window(server_args, backends)
     from sglang_cohere.host.launch.memory_check import check_memory
 
-    check_memory(flags, model_config, spec, on_our_cpu=set(backends) == {CPU_BACKEND})
+    check_memory(flags, model_config, plan)
+    stop_all_on_sigterm()
 
 
 def avoid_aiter(backend: str, _server_args: Any, _uses_mla: bool, model_config: Any) -> str:
@@ -77,10 +70,8 @@ def avoid_aiter(backend: str, _server_args: Any, _uses_mla: bool, model_config: 
     Why: only aiter's unified kernel has a window, and it is known to lose keys far back.
     Remove when: SGLang's `_hybrid_swa_memory_backend_disable` no longer names aiter.
     """
-    config = model_config.hf_config
-    return (
-        "triton" if backend == "aiter" and is_ours(config) and spec_of(config).window else backend
-    )
+    plan = plan_of(model_config)
+    return "triton" if backend == "aiter" and plan and plan.spec.window else backend
 
 
 def _refuse_what_the_model_lacks(flags: Any) -> None:
@@ -120,7 +111,6 @@ def _check_stages(server_args: Any, spec: ModelSpec, count: int) -> None:
         return
     if count > len(spec.layers):
         raise ValueError(f"--pp-size {count} exceeds this model's {len(spec.layers)} layers.")
-    from sglang_cohere.host.model.stages import stages_of
 
     stages = stages_of(spec, count)
     if (deep := len(getattr(spec.vision, "deep_layers", ()))) > len(stages[0].layers):
@@ -132,11 +122,22 @@ def _check_stages(server_args: Any, spec: ModelSpec, count: int) -> None:
         _drop_hybrid_pool(server_args, "a pipeline stage has only one kind of layer")
 
 
-def _refuse_what_the_cpu_lacks(quantization: str | None) -> None:
-    if quantization:
+def _check_quantization(plan: LaunchPlan, sglangs: str | None, backends: tuple[str, str]) -> None:
+    if uses_our_kernels(backends):
+        if sglangs:
+            raise ValueError(
+                f"A CPU cannot quantise to {sglangs} while loading. Use --quantization int8, "
+                "int5 or int4, or a checkpoint that is quantised already."
+            )
+    elif plan.rounding:
         raise ValueError(
-            f"A CPU cannot quantise to {quantization} while loading. Use --quantization int8, "
-            "int5 or int4, or a checkpoint that is quantised already."
+            f"--quantization {plan.rounding} runs only on a CPU, with the {CPU_BACKEND} attention "
+            "backend. On a GPU, use fp8 or a quantised checkpoint."
+        )
+    elif plan.reader and not sglangs:
+        raise ValueError(
+            f"On a CPU, a {plan.reader.name} checkpoint needs the {CPU_BACKEND} attention backend. "
+            "Drop --attention-backend."
         )
 
 
@@ -161,6 +162,3 @@ def _drop_hybrid_pool(server_args: Any, reason: str) -> None:
 
     logger.warning("sglang-cohere: %s, so sliding layers keep the whole context.", reason)
     declare_resolution(server_args, "sglang-cohere", disable_hybrid_swa_memory=True)
-    # The config that SGLang has cached still says hybrid. Unlike an assignment, this fails if
-    # that cache is renamed.
-    del server_args._model_config

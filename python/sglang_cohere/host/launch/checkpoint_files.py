@@ -1,14 +1,12 @@
-"""Lets SGLang read a Cohere GGUF file as an ordinary checkpoint, and names a damaged file."""
+"""Lets SGLang take a Cohere GGUF file for an ordinary checkpoint, and checks its settings files."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.attaching import require_attached
 from sglang_cohere.weights.config_file import check_settings_files
-from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.gguf.files import is_cohere_gguf
 from sglang_cohere.weights.gguf.hub import fetch_split_file
 from sglang_cohere.weights.text_files import read_object
@@ -89,57 +87,3 @@ def _stand_in_for_draft(server_args: Any) -> None:
 
         folder = str(ensure_folder(Path(path), False))
         declare_resolution(server_args, __name__, speculative_draft_model_path=folder)
-
-
-def read_weights(stock: Callable[..., Any], loader: Any, source: Any, **options: Any) -> Any:
-    """Reads the GGUF file that a folder stands for, or else watches SGLang read.
-
-    Why: the folder holds no weights, and safetensors does not say which file is cut off.
-    Remove when: `prepare_files` goes, and SGLang names a file that it cannot open.
-    """
-    if source.model_config is None or not is_ours(source.model_config.hf_config):
-        return stock(loader, source, **options)
-    from sglang_cohere.weights.gguf.folder import read_tensors, stands_for_gguf
-
-    if stands_for_gguf(folder := Path(source.model_or_path)):
-        return read_tensors(folder)
-    return _naming_damaged_file(stock(loader, source, **options), loader, source)
-
-
-def list_files(loader: Any, model_config: Any, model: Any) -> None:
-    """Tells our model which files its weights come from, so that it finds its packed copy.
-
-    Why: a model gets only the tensors, and would have to read them all at every start.
-    Remove when: `load_weights` is told the files.
-    """
-    if not type(model).__module__.startswith("sglang_cohere.") or not model.runtime.packed:
-        return
-    from sglang.srt.model_loader.loader import DefaultModelLoader
-
-    from sglang_cohere.weights.gguf.folder import stands_for_gguf, stored_files
-
-    if stands_for_gguf(folder := Path(model_config.model_path)):
-        model.loader.files = stored_files(folder)
-    elif type(loader) is DefaultModelLoader:
-        sources = loader.resolve_model_weights(model_config, model)
-        model.loader.files = [Path(file) for source in sources for file in source.weight_files]
-
-
-def _naming_damaged_file(tensors: Iterator[Any], loader: Any, source: Any) -> Iterator[Any]:
-    from safetensors import SafetensorError, safe_open
-
-    from sglang_cohere.host.launch.quantization import reader_of
-
-    try:
-        yield from tensors
-    except SafetensorError:
-        reader = reader_of(source.model_config.hf_config)
-        for file in loader._prepare_weights(source.model_or_path, source.revision, False)[1]:
-            try:
-                safe_open(file, "pt")
-            except SafetensorError as error:
-                raise CheckpointError(
-                    f"{file} of this {reader.name if reader else 'safetensors'} checkpoint is cut "
-                    f"off or damaged ({error}). Download it again."
-                ) from None
-        raise

@@ -1,4 +1,4 @@
-"""Makes SGLang's view of a Cohere config agree with our spec."""
+"""Makes a Cohere model's plan, and SGLang's view of its config agree with our spec."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,15 +6,13 @@ from typing import Any
 
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.attaching import require_attached
+from sglang_cohere.host.launch.plan import LaunchPlan
+from sglang_cohere.host.launch.quantization import plain_modules, settings_of, take_rounding
+from sglang_cohere.host.launch.quiet import hide_misleading_lines
 from sglang_cohere.spec import ModelSpec, parse_spec, with_overrides
 
 
-def spec_of(hf_config: Any) -> ModelSpec:
-    """The spec of a config that `settle_config` has seen."""
-    return parse_spec(hf_config.to_dict())
-
-
-def settle_config(derive: Callable[..., None], model_config: Any, requested: int | None) -> None:
+def make_plan(derive: Callable[..., None], model_config: Any, requested: int | None) -> None:
     """Parses the raw config and writes the result back before SGLang derives anything from it.
 
     Why: transformers ignores `layer_switch` and fills in a period of 4, and SGLang refuses a
@@ -25,14 +23,14 @@ def settle_config(derive: Callable[..., None], model_config: Any, requested: int
         derive(model_config, requested)
         return
     require_attached()
+    hide_misleading_lines()
     overrides = model_config.model_override_args
     config = with_overrides(_raw_config(model_config), overrides)
     spec = parse_spec(config)
     # SGLang has put a vision model's top-level overrides on the outer config only.
     text = config.get("text_config") or {}
     model_config.hf_text_config.update({key: text[key] for key in overrides if key in text})
-    model_config.hf_config.is_draft = model_config.is_draft_model
-    model_config.hf_config.stated_context_length = spec.context_length
+    stated_context_length = spec.context_length
     if requested and spec.rotary_only_in_window:
         spec = _covering(spec, requested)
     model_config.hf_config.tie_word_embeddings = spec.tied_head
@@ -44,7 +42,17 @@ def settle_config(derive: Callable[..., None], model_config: Any, requested: int
         model_config.hf_text_config.rope_parameters = rules
     derive(model_config, requested)
     # SGLang's own switch can lift the context too, and the rotary table must cover it.
-    model_config.hf_text_config.update(_covering(spec, model_config.context_len).config_fields())
+    spec = _covering(spec, model_config.context_len)
+    model_config.hf_text_config.update(spec.config_fields())
+    stored = settings_of(model_config)
+    model_config.cohere_plan = LaunchPlan(
+        spec=spec,
+        stated_context_length=stated_context_length,
+        is_draft=model_config.is_draft_model,
+        rounding=take_rounding(model_config, spec),
+        stored_quantization=stored,
+        plain_modules=plain_modules(model_config) if stored and spec.vision else frozenset(),
+    )
 
 
 def drop_empty_text_config(config: Any) -> None:

@@ -1,67 +1,70 @@
 """Refuses a model whose weights cannot fit, before they are downloaded or loaded."""
 
-import os
 from pathlib import Path
 from typing import Any
 
+from sglang_cohere import settings
 from sglang_cohere.cpu.container import free_memory
-from sglang_cohere.host.launch.quantization import METHODS, find_file, quantization_of
-from sglang_cohere.host.model.stages import stages_of
+from sglang_cohere.host.launch.devices import uses_our_kernels
+from sglang_cohere.host.launch.plan import LaunchPlan, stages_of
+from sglang_cohere.host.launch.quantization import METHODS, find_file
 from sglang_cohere.sizing.capacity import GIB, Widths, weight_bytes
-from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.gguf.folder import stands_for_gguf, stored_bytes
 from sglang_cohere.weights.quantization import fewest_bits
 
-SETTING = "SGLANG_COHERE_CHECK_MEMORY"
 # Less than a scheduler takes beside its weights, so that nothing that fits is refused.
 _RANK_BYTES = GIB // 8
 
 
-def check_memory(flags: Any, model_config: Any, spec: ModelSpec, on_our_cpu: bool) -> None:
+def check_memory(flags: Any, model_config: Any, plan: LaunchPlan) -> None:
     from sglang.srt import utils
+    from sglang.srt.arg_groups.model_override_base import attention_backends_of
 
-    if os.environ.get(SETTING) == "0" or flags.cpu_offload_gb:
+    if not settings.CHECK_MEMORY.is_on() or flags.cpu_offload_gb:
         return
-    if on_our_cpu:
-        _check_cpu(flags, model_config, spec, free_memory())
+    if uses_our_kernels(attention_backends_of(flags)):
+        _check_cpu(flags, model_config, plan, free_memory())
     elif flags.device == "cuda" and (mebibytes := utils.get_device_memory_capacity("cuda")):
-        _check_gpu(flags, model_config, spec, mebibytes * 2**20)
+        _check_gpu(flags, model_config, plan, mebibytes * 2**20)
 
 
-def _check_cpu(flags: Any, model_config: Any, spec: ModelSpec, free: float) -> None:
+def _check_cpu(flags: Any, model_config: Any, plan: LaunchPlan, free: float) -> None:
+    spec = plan.spec
+
     def needed(quantization: str | None) -> float:
-        widths = _widths(model_config, quantization, cpu=True)
+        widths = _widths(model_config, plan, quantization, cpu=True)
         stages = stages_of(spec, flags.pp_size)
         total = flags.tp_size * sum(weight_bytes(spec, flags.tp_size, s, widths) for s in stages)
-        if model_config.hf_config.checkpoint_quantization and not quantization:
+        if plan.stored_quantization and not quantization:
             total = max(total, _file_bytes(model_config))
         return total * flags.dp_size / flags.nnodes
 
     room = free - _RANK_BYTES * flags.tp_size * flags.pp_size * flags.dp_size / flags.nnodes
-    if (size := needed(quantization_of(model_config.hf_config))) <= room:
+    if (size := needed(plan.rounding)) <= room:
         return
     ways = [
         f"--quantization {method} ({needed(method) / GIB:.1f} GiB)"
         for method in METHODS
-        if needed(method) <= room and not model_config.hf_config.checkpoint_quantization
+        if needed(method) <= room and not plan.stored_quantization
     ]
     advice = f"Start with {' or '.join(ways)}" if ways else "Free memory, or take a smaller model"
     raise _refusal(size, f"this machine has room for {max(room, 0) / GIB:.1f} GiB", advice)
 
 
-def _check_gpu(flags: Any, model_config: Any, spec: ModelSpec, capacity: float) -> None:
-    widths = _widths(model_config, model_config.quantization, cpu=False)
+def _check_gpu(flags: Any, model_config: Any, plan: LaunchPlan, capacity: float) -> None:
+    spec = plan.spec
+    widths = _widths(model_config, plan, model_config.quantization, cpu=False)
     size = max(weight_bytes(spec, flags.tp_size, s, widths) for s in stages_of(spec, flags.pp_size))
     if size > capacity:
         advice = "Raise --tp-size or --pp-size, or take --quantization fp8 or a 4-bit checkpoint"
         raise _refusal(size, f"each GPU has {capacity / GIB:.1f} GiB for its share", advice)
 
 
-def _widths(model_config: Any, quantization: str | None, cpu: bool) -> Widths:
+def _widths(model_config: Any, plan: LaunchPlan, quantization: str | None, cpu: bool) -> Widths:
     """The narrowest widths that the flag and the checkpoint's settings allow."""
     plain = 8 * model_config.dtype.itemsize
-    if settings := model_config.hf_config.checkpoint_quantization:
-        bits = fewest_bits(settings)
+    if plan.stored_quantization:
+        bits = fewest_bits(plan.stored_quantization)
         return Widths(bits, bits, bits)
     return Widths.under(quantization, cpu, plain)
 
@@ -77,5 +80,5 @@ def _file_bytes(model_config: Any) -> int:
 def _refusal(size: float, room: str, advice: str) -> ValueError:
     return ValueError(
         f"This model's weights take at least {size / GIB:.1f} GiB, but {room}. {advice}. "
-        f"`sglang-cohere plan` says what fits, and {SETTING}=0 skips this check."
+        f"`sglang-cohere plan` says what fits, and {settings.CHECK_MEMORY.name}=0 skips this check."
     )

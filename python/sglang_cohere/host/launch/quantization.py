@@ -4,17 +4,16 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
-from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS
+from sglang_cohere.host.launch.devices import on_our_cpu
+from sglang_cohere.host.launch.plan import LaunchPlan, plan_of
+from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.config_file import checkpoint_file
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.quantization import method_of, stored_quantization
 from sglang_cohere.weights.text_files import read_object
-
-if TYPE_CHECKING:
-    from sglang_cohere.weights.formats.reader import Reader
 
 logger = logging.getLogger(__name__)
 
@@ -29,83 +28,67 @@ def offer_methods() -> None:
     add_quantization_method_choices(list(METHODS))
 
 
+def settings_of(model_config: Any) -> Mapping[str, Any] | None:
+    """How the checkpoint is quantised, if it is."""
+    from sglang_cohere.weights.spellings import with_usual_names
+
+    config = model_config.hf_config.to_dict()
+    return with_usual_names(
+        stored_quantization(config, model_config.model_path, model_config.revision)
+    )
+
+
+def take_rounding(model_config: Any, spec: ModelSpec) -> str | None:
+    """Takes --quantization out of SGLang's sight, if it names one of our `METHODS`."""
+    if (method := model_config.quantization) not in METHODS:
+        return None
+    model_config.quantization = None
+    if method != "int8" and spec.is_eagle_head:
+        logger.info("sglang-cohere rounds the EAGLE head to int8: it cannot read a passage alone.")
+        return "int8"
+    return method
+
+
 def choose_quantization(verify: Callable[[Any], None], model_config: Any) -> None:
-    """On a CPU, takes the method out of SGLang's sight and leaves it in the config for the model.
+    """Leaves a quantised checkpoint to our kernels on a CPU, and presents it to SGLang on a GPU.
 
     Why: SGLang's methods need a GPU and its linear layers, and it has none for MLX.
     Remove when: a model class can declare the quantisation methods that it applies itself.
     """
-    config = model_config.hf_config
     flag = model_config.quantization
-    if not is_ours(config):
-        if flag in METHODS:
-            raise ValueError(f"--quantization {flag} is for Cohere's models only.")
-        verify(model_config)
-        return
-    if not hasattr(config, "checkpoint_quantization"):
-        from sglang_cohere.weights.spellings import with_usual_names
-
-        config.checkpoint_quantization = stored_quantization(
-            config.to_dict(), model_config.model_path, model_config.revision
-        )
-        config.checkpoint_quantization = with_usual_names(config.checkpoint_quantization)
-        if config.checkpoint_quantization and model_config.hf_text_config is not config:
-            _settle_for_vision(model_config)
-    if model_config.model_impl not in OUR_IMPLEMENTATIONS:
-        _refuse_for_other_classes(model_config)
+    plan = plan_of(model_config)
     if flag in METHODS:
-        if flag != "int8" and spec_of(config).is_eagle_head:
-            logger.info(
-                "sglang-cohere rounds the EAGLE head to int8: it cannot read a passage alone."
-            )
-            flag = "int8"
-        config.packed_quantization = flag
-        model_config.quantization = None
-    if settings := config.checkpoint_quantization:
-        if on_our_cpu_platform():
-            _check_for_cpu(settings, model_config.quantization)
+        raise ValueError(f"--quantization {flag} is for Cohere's models only.")
+    if plan and model_config.model_impl not in OUR_IMPLEMENTATIONS:
+        _refuse_for_other_classes(plan)
+    if plan and (stored := plan.stored_quantization):
+        if on_our_cpu():
+            _check_for_cpu(stored, flag)
             model_config.quantization = None
             return
-        _present_to_sglang(config, settings)
+        _present_to_sglang(model_config.hf_config, plan, stored)
     verify(model_config)
 
 
-def _refuse_for_other_classes(model_config: Any) -> None:
+def _refuse_for_other_classes(plan: LaunchPlan) -> None:
     """Another implementation's class would take these weights for unquantised ones."""
     advice = "Drop --model-impl, so that sglang-cohere's own class serves."
-    if model_config.quantization in METHODS:
-        raise ValueError(f"That class has no --quantization {model_config.quantization}. {advice}")
-    reader = reader_of(model_config.hf_config)
-    if reader and (on_our_cpu_platform() or reader.name in ("GGUF", "MLX")):
+    if plan.rounding:
+        raise ValueError(f"That class has no --quantization {plan.rounding}. {advice}")
+    if (reader := plan.reader) and (on_our_cpu() or reader.name in ("GGUF", "MLX")):
         raise ValueError(f"That class cannot read this {reader.name} checkpoint. {advice}")
 
 
-def quantization_of(hf_config: Any) -> str | None:
-    """The one of `METHODS` that the user asked for."""
-    return getattr(hf_config, "packed_quantization", None)
-
-
-def reader_of(hf_config: Any) -> "Reader | None":
-    from sglang_cohere.weights.formats.choice import reader_for
-
-    settings = getattr(hf_config, "checkpoint_quantization", None)
-    return reader_for(settings) if settings else None
-
-
-def _settle_for_vision(model_config: Any) -> None:
+def plain_modules(model_config: Any) -> frozenset[str]:
     """Exporters often leave the tower and the projector in 16 bits, and do not say so."""
     from safetensors import safe_open
 
     from sglang_cohere.weights.names import VISION_PARTS
-    from sglang_cohere.weights.spellings import usual_name, with_usual_names
+    from sglang_cohere.weights.spellings import usual_name
 
-    config = model_config.hf_config
+    if on_our_cpu():
+        return frozenset()  # On a CPU each matrix takes the form that it arrives in.
     names = []
-    if on_our_cpu_platform():
-        return  # On a CPU each matrix takes the form that it arrives in.
-    for own in (config, config.text_config):
-        if stated := getattr(own, "quantization_config", None):
-            config.quantization_config = own.quantization_config = with_usual_names(stated)
     if index := find_file(model_config, "model.safetensors.index.json"):
         names = read_object(index)["weight_map"]
     elif file := find_file(model_config, "model.safetensors"):
@@ -115,21 +98,15 @@ def _settle_for_vision(model_config: Any) -> None:
         # bitsandbytes keeps its scales under the weight.
         module, _, leaf = name.replace(".weight.", ".weight_", 1).rpartition(".")
         leaves.setdefault(module, set()).add(leaf)
-    config.plain_modules = [
+    return frozenset(
         module
         for module, own in leaves.items()
         if module.startswith(VISION_PARTS) and own <= {"weight", "bias"}
-    ]
+    )
 
 
 def find_file(model_config: Any, name: str) -> Path | None:
     return checkpoint_file(model_config.model_path, name, model_config.revision)
-
-
-def on_our_cpu_platform() -> bool:
-    from sglang.srt import platforms
-
-    return type(platforms.current_platform).__module__.startswith("sglang_cohere.")
 
 
 def _check_for_cpu(settings: Mapping[str, Any], flag: str | None) -> None:
@@ -148,9 +125,13 @@ def _check_for_cpu(settings: Mapping[str, Any], flag: str | None) -> None:
         reader.check()
 
 
-def _present_to_sglang(config: Any, settings: Mapping[str, Any]) -> None:
+def _present_to_sglang(config: Any, plan: LaunchPlan, settings: Mapping[str, Any]) -> None:
     from sglang_cohere.weights.mlx_on_gpu import gpu_settings
+    from sglang_cohere.weights.spellings import with_usual_names
 
+    for own in (config, config.text_config) if plan.spec.vision else ():
+        if stated := getattr(own, "quantization_config", None):
+            config.quantization_config = own.quantization_config = with_usual_names(stated)
     if (method := method_of(settings)) == "mlx":
         config.quantization_config = gpu_settings(settings)
     elif method == "gguf":
@@ -163,28 +144,21 @@ def _present_to_sglang(config: Any, settings: Mapping[str, Any]) -> None:
         config.quantization_config = dict(settings)
 
 
-def choose_load_format(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Gives a bitsandbytes checkpoint SGLang's loader for it on a GPU, and the plain one on a CPU.
-
-    Why: SGLang needs --load-format bitsandbytes, and that loader needs a GPU.
-    Remove when: `get_model_loader` looks at the checkpoint's method.
-    """
-    from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+def choose_load_format(server_args: Any, plan: LaunchPlan) -> None:
+    """SGLang needs --load-format bitsandbytes for such a checkpoint, and that loader a GPU."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
     from sglang.srt.arg_groups.overrides import declare_resolution
 
-    previous(server_args)
-    reader = reader_of(model_config_of(server_args).hf_config)
     chosen = resolving_view(server_args).load_format
-    if reader and reader.name == "bitsandbytes" and chosen in ("auto", "bitsandbytes"):
-        if not on_our_cpu_platform():
-            _check_for_sglangs_bitsandbytes(model_config_of(server_args).hf_config)
-        load_format = "auto" if on_our_cpu_platform() else "bitsandbytes"
+    if plan.reader and plan.reader.name == "bitsandbytes" and chosen in ("auto", "bitsandbytes"):
+        if not on_our_cpu():
+            _check_for_sglangs_bitsandbytes(plan.spec)
+        load_format = "auto" if on_our_cpu() else "bitsandbytes"
         declare_resolution(server_args, __name__, load_format=load_format)
 
 
-def _check_for_sglangs_bitsandbytes(hf_config: Any) -> None:
+def _check_for_sglangs_bitsandbytes(spec: ModelSpec) -> None:
     """That loader finds each matrix's scales by a name that only a dense text model has."""
-    spec = spec_of(hf_config)
     if spec.vision or spec.experts:
         raise CheckpointError(
             f"On a GPU, SGLang cannot load a bitsandbytes checkpoint of "

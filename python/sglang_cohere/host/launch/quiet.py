@@ -1,5 +1,6 @@
 """Leaves out of a start's log the lines that would mislead a user of Cohere's models."""
 
+import functools
 import logging
 import warnings
 
@@ -10,18 +11,17 @@ def hide_gpu_warnings() -> None:
         warnings.filterwarnings("ignore", message)
 
 
-def hide_mistral_warning() -> None:
-    """transformers takes any large tokenizer for Mistral's, if config.json has no version."""
+@functools.cache
+def hide_misleading_lines() -> None:
+    # transformers takes any large tokenizer for Mistral's, if config.json has no version.
     _hide("transformers.tokenization_utils_tokenizers", "fix_mistral_regex")
+    # SGLang cannot tell which plugin a late hook comes from.
+    _hide("sglang.srt.plugins.hook_registry", "(from: unknown)")
 
 
 def hide_template_choice() -> None:
     """SGLang says which one template it has picked, but our chat picks one for each request."""
     _hide("sglang.srt.parser.template_manager", "Using first available", "Using default Hugging")
-
-
-def hide_applied_hooks() -> None:
-    _hide("sglang.srt.plugins.hook_registry", "(from: unknown)")
 
 
 def _hide(logger: str, *phrases: str) -> None:

@@ -1,20 +1,19 @@
 """Makes SGLang's unified memory the default: one budget for the sliding and the global layers."""
 
 import logging
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
-from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.launch.windows import CPU_BACKEND, keeps_shared_pool, window_arguments
+from sglang_cohere import settings
+from sglang_cohere.host.launch.devices import on_our_cpu, uses_our_kernels
+from sglang_cohere.host.launch.plan import plan_for_flags
+from sglang_cohere.host.launch.windows import keeps_shared_pool, window_arguments
 from sglang_cohere.sizing.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
 from sglang_cohere.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
-SETTING = "SGLANG_COHERE_SHARED_KV"
 # SGLang's unified memory refuses these, or switches them off.
 _NEED_FIXED_POOLS = (
     "cuda_graph_persistence",
@@ -43,19 +42,17 @@ def share_by_default(server_args: Any, previous: Callable[[Any], None]) -> None:
     """
     from sglang.srt.arg_groups.model_override_base import (
         attention_backends_of,
-        model_config_of,
         resolving_view,
     )
     from sglang.srt.arg_groups.overrides import declare_resolution
 
     flags = resolving_view(server_args)
-    config = model_config_of(server_args).hf_config
+    plan = plan_for_flags(server_args)
     backends = attention_backends_of(flags)
-    spec = spec_of(config) if is_ours(config) else None
-    is_hybrid = spec is not None and spec.mixes_layer_kinds
+    is_hybrid = plan and plan.spec.mixes_layer_kinds
     obstacle = _obstacle(flags, backends) if is_hybrid else _OTHER_MODEL
     if flags.enable_unified_memory:
-        if obstacle and flags.device == "cpu":
+        if obstacle and on_our_cpu():
             raise ValueError(f"On a CPU, --enable-unified-memory does not work with {obstacle}.")
     elif is_hybrid:
         if obstacle := obstacle or _wish_for_fixed_pools(flags):
@@ -63,40 +60,13 @@ def share_by_default(server_args: Any, previous: Callable[[Any], None]) -> None:
         else:
             logger.info("sglang-cohere gives the sliding and the global layers one KV budget.")
             declare_resolution(server_args, __name__, enable_unified_memory=True)
-    if spec and not obstacle and not flags._swa_full_tokens_ratio_explicitly_set:
-        ratio = _sliding_ratio(flags, spec, backends)
+    if plan and not obstacle and not flags._swa_full_tokens_ratio_explicitly_set:
+        ratio = _sliding_ratio(flags, plan.spec, backends)
         declare_resolution(server_args, __name__, swa_full_tokens_ratio=ratio)
-    if _is_shared_on_our_cpu(flags):
+    if flags.enable_unified_memory and uses_our_kernels(backends):
         declare_resolution(server_args, __name__, enable_page_major_kv_layout=True)
     else:
         previous(server_args)
-
-
-def allow_our_drafts(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Skips the checks of unified memory on a CPU, where `share_by_default` has made its own.
-
-    Why: they refuse the speculative algorithms whose GPU workers do not translate slots.
-    Remove when: they ask the platform's worker.
-    """
-    from sglang.srt.arg_groups.model_override_base import resolving_view
-
-    if not _is_shared_on_our_cpu(resolving_view(server_args)):
-        previous(server_args)
-
-
-def report_bytes(_: None, cache: Any, **__: Any) -> None:
-    """Gives /server_info and the metrics the size of the KV cache, as they have with fixed pools.
-
-    Why: SGLang reports unified memory as 0 GB.
-    Remove when: it reports the arena's size.
-    """
-    cache.mem_usage = cache._arena.total_bytes / 2**30
-
-
-def _is_shared_on_our_cpu(flags: Any) -> bool:
-    from sglang.srt.arg_groups.model_override_base import attention_backends_of
-
-    return bool(flags.enable_unified_memory) and set(attention_backends_of(flags)) == {CPU_BACKEND}
 
 
 def _obstacle(flags: Any, backends: tuple[str, str]) -> str | None:
@@ -109,7 +79,7 @@ def _obstacle(flags: Any, backends: tuple[str, str]) -> str | None:
         "--disaggregation-mode": flags.disaggregation_mode != "null",
         "--kv-canary": flags.kv_canary != "none",
         "--pp-size": flags.pp_size > 1,
-        "--speculative-algorithm": flags.speculative_algorithm and CPU_BACKEND not in backends,
+        "--speculative-algorithm": flags.speculative_algorithm and not uses_our_kernels(backends),
         f"--kv-cache-dtype {flags.kv_cache_dtype}": flags.kv_cache_dtype not in _PLAIN_CACHE_DTYPES,
         "priority preemption": preempts,
         "SGLang's benchmark of one batch": _runs_one_batch(),
@@ -127,7 +97,7 @@ def _runs_one_batch() -> bool:
 def _wish_for_fixed_pools(flags: Any) -> str | None:
     if flags._swa_full_tokens_ratio_explicitly_set:
         return "--swa-full-tokens-ratio"
-    return f"{SETTING}=0" if os.environ.get(SETTING) == "0" else None
+    return None if settings.SHARED_KV.is_on() else f"{settings.SHARED_KV.name}=0"
 
 
 def _sliding_ratio(flags: Any, spec: ModelSpec, backends: tuple[str, str]) -> float:

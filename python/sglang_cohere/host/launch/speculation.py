@@ -5,32 +5,40 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
-from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.launch.windows import CPU_BACKEND, verifies_trees
+from sglang_cohere.host.launch.devices import uses_our_kernels
+from sglang_cohere.host.launch.plan import plan_for_flags
+from sglang_cohere.host.launch.windows import verifies_trees
+from sglang_cohere.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 
-def draft_chains(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Narrows NGRAM's drafts to chains, where the backend would be wrong on a tree.
+def prepare_speculation(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Narrows NGRAM's drafts to chains where a tree would be wrong, and converts a DFlash draft.
 
-    Why: triton shows a branch's tokens too few keys, and trtllm_mha and aiter ignore the tree.
-    Remove when: those backends count a draft token's window from its position.
+    Why: triton shows a branch's tokens too few keys, and trtllm_mha and aiter ignore the tree. The
+    speculators library saved North's draft, and of its files SGLang reads only DSpark.
+    Remove when: those backends count a draft token's window from its position, and SGLang reads
+    that library's DFlash files.
     """
-    from sglang.srt.arg_groups.model_override_base import (
-        attention_backends_of,
-        model_config_of,
-        resolving_view,
-    )
-    from sglang.srt.arg_groups.overrides import declare_resolution
+    from sglang.srt.arg_groups.model_override_base import resolving_view
 
     flags = resolving_view(server_args)
+    algorithm = (flags.speculative_algorithm or "").upper()
+    plan = plan_for_flags(server_args)
+    if plan and algorithm == "NGRAM" and plan.spec.window:
+        _narrow_to_chains(server_args, flags)
+    if plan and algorithm == "DFLASH" and flags.speculative_draft_model_path:
+        _stand_in_for_dflash(server_args, flags, plan.spec)
+    previous(server_args)
+
+
+def _narrow_to_chains(server_args: Any, flags: Any) -> None:
+    from sglang.srt.arg_groups.model_override_base import attention_backends_of
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
     backends = attention_backends_of(flags)
-    config = model_config_of(server_args).hf_config
-    is_ngram = (flags.speculative_algorithm or "").upper() == "NGRAM"
-    is_wrong = is_ngram and CPU_BACKEND not in backends and not verifies_trees(backends)
-    if is_wrong and is_ours(config) and spec_of(config).window:
+    if not uses_our_kernels(backends) and not verifies_trees(backends):
         logger.warning(
             "sglang-cohere sets --speculative-ngram-max-bfs-breadth 1, because %s keeps the "
             "sliding window only for drafts that do not branch.",
@@ -38,43 +46,31 @@ def draft_chains(server_args: Any, previous: Callable[[Any], None]) -> None:
         )
         breadths = {f"speculative_ngram_{end}_bfs_breadth": 1 for end in ("min", "max")}
         declare_resolution(server_args, "sglang-cohere", **breadths)
-    previous(server_args)
 
 
-def read_speculators_draft(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Gives SGLang a copy, in its own layout, of a DFlash draft for one of our models.
-
-    Why: the speculators library saved North's draft, and of its files SGLang reads only DSpark.
-    Remove when: SGLang reads that library's DFlash files.
-    """
-    from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+def _stand_in_for_dflash(server_args: Any, flags: Any, spec: ModelSpec) -> None:
+    from huggingface_hub import snapshot_download
     from sglang.srt.arg_groups.overrides import declare_resolution
+    from transformers import PretrainedConfig
 
-    flags = resolving_view(server_args)
-    target = model_config_of(server_args).hf_config
+    from sglang_cohere.weights.speculators import ensure_dflash_folder, is_speculators_dflash
+
     path = flags.speculative_draft_model_path
-    if path and (flags.speculative_algorithm or "").upper() == "DFLASH" and is_ours(target):
-        from huggingface_hub import snapshot_download
-        from transformers import PretrainedConfig
-
-        from sglang_cohere.weights.speculators import ensure_dflash_folder, is_speculators_dflash
-
-        revision = flags.speculative_draft_model_revision
-        if is_speculators_dflash(PretrainedConfig.get_config_dict(path, revision=revision)[0]):
-            if not Path(path).is_dir():
-                wanted = ["*.json", "*.safetensors"]
-                path = snapshot_download(
-                    path, revision=revision, cache_dir=flags.download_dir, allow_patterns=wanted
-                )
-            folder = ensure_dflash_folder(Path(path), len(spec_of(target).layers))
-            logger.info("sglang-cohere keeps the draft in SGLang's layout in %s.", folder)
-            declare_resolution(server_args, __name__, speculative_draft_model_path=str(folder))
-    previous(server_args)
+    revision = flags.speculative_draft_model_revision
+    if is_speculators_dflash(PretrainedConfig.get_config_dict(path, revision=revision)[0]):
+        if not Path(path).is_dir():
+            wanted = ["*.json", "*.safetensors"]
+            path = snapshot_download(
+                path, revision=revision, cache_dir=flags.download_dir, allow_patterns=wanted
+            )
+        folder = ensure_dflash_folder(Path(path), len(spec.layers))
+        logger.info("sglang-cohere keeps the draft in SGLang's layout in %s.", folder)
+        declare_resolution(server_args, __name__, speculative_draft_model_path=str(folder))
 
 
 def check_speculation(flags: Any, backends: tuple[str, str]) -> None:
     """Raises ValueError where no setting of ours makes verification right."""
-    if not flags.speculative_algorithm or CPU_BACKEND in backends:
+    if not flags.speculative_algorithm or uses_our_kernels(backends):
         return
     if "torch_native" in backends:
         raise ValueError(

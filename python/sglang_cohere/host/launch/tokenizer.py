@@ -4,21 +4,28 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.weights.config_file import checkpoint_file
 
 # Unicode keeps this code point for a program's own use.
 _MARK = "\ufdd0"
 
 
-def restore_text_splitting(_: None, tokenizer: Any, path: str, revision: str | None = None) -> None:
-    """Takes the normaliser and the pre-tokenizer from tokenizer.json.
+def finish_tokenizer(tokenizer: Any, _given: Any, path: str, revision: str | None = None) -> None:
+    """Takes the rules for splitting text from tokenizer.json, and gives back freed memory.
 
-    Why: transformers' CohereTokenizer replaces both with Command R's, which splits numbers into
-    single digits. Tiny Aya was trained on groups of three, and gets other ids. Its decoder also
-    garbles the accents of a fine-tune's added tokens, as does that of a GGUF file's tokenizer.
-    Remove when: CohereTokenizer keeps the file's pre-tokenizer, and those accents.
+    Why: transformers' CohereTokenizer has Command R's rules, which split numbers into single
+    digits. Tiny Aya was trained on groups of three, and gets other ids. The decoder garbles the
+    accents of a fine-tune's added tokens, as does that of a GGUF file's tokenizer. Cohere's
+    vocabulary is parsed several times, which leaves 0.3 GB in each process.
+    Remove when: CohereTokenizer keeps the file's rules and those accents, and is parsed once.
     """
+    from sglang_cohere.cpu.memory import release_freed_memory
+
+    _restore_text_splitting(tokenizer, path, revision)
+    release_freed_memory()
+
+
+def _restore_text_splitting(tokenizer: Any, path: str, revision: str | None) -> None:
     from sglang_cohere.weights.gguf.folder import stands_for_gguf
 
     if stands_for_gguf(Path(path)):
@@ -52,44 +59,3 @@ def _keep_accents_of_added_tokens(backend: Any) -> None:
     if garbled:
         mark = decoders.Replace(Regex(rf"\A(?=(?:{'|'.join(garbled)})\z)"), _MARK)
         backend.decoder = decoders.Sequence([mark, backend.decoder, decoders.Replace(_MARK, "")])
-
-
-def release_parsed_vocabulary(*_: Any, **__: Any) -> None:
-    """Gives back the memory that loading a tokenizer has freed.
-
-    Why: Cohere's vocabulary is parsed several times, which leaves 0.3 GB in each process.
-    Remove when: SGLang trims its heap after the start.
-    """
-    from sglang_cohere.cpu.memory import release_freed_memory
-
-    release_freed_memory()
-
-
-def drop_second_bos(manager: Any, request: Any, token_ids: list[int] | None, **_: Any) -> None:
-    """Keeps one BOS where the text of a raw prompt brings its own.
-
-    Why: the tokenizer adds another, and the model was never trained on two.
-    Remove when: SGLang adds no special token that the text has already.
-    """
-    is_text = is_ours(manager.model_config.hf_config) and request.text and manager.tokenizer
-    if is_text and token_ids and list(token_ids[:2]) == [manager.tokenizer.bos_token_id] * 2:
-        del token_ids[0]
-
-
-def served_tokenizer() -> Any:
-    """The tokenizer that this server uses, or None if it runs without one and has none."""
-    from sglang.srt.managers.detokenizer_manager import get_tokenizer
-    from sglang.srt.runtime_context import get_model, get_serving
-
-    flags = get_serving()
-    model = get_model()
-    if flags.skip_tokenizer_init and not checkpoint_file(
-        flags.tokenizer_path, "tokenizer.json", model.revision
-    ):
-        return None
-    return get_tokenizer(
-        flags.tokenizer_path,
-        tokenizer_mode=flags.tokenizer_mode,
-        trust_remote_code=model.trust_remote_code,
-        revision=model.revision,
-    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-CPU_BACKEND = "cohere_cpu"
+from sglang_cohere.host.launch.devices import CPU_BACKEND
 
 # fa4 runs through the same SGLang class as fa3.
 _KNOWN_BACKENDS = (

@@ -1,13 +1,11 @@
 """The start-up lines that say what serves."""
 
 import logging
-from typing import Any
 
 import torch
 from sglang.srt.runtime_context import get_device
 
 from sglang_cohere.cpu.library import active_library
-from sglang_cohere.host.launch.windows import CPU_BACKEND
 from sglang_cohere.host.model.runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -15,7 +13,7 @@ logger = logging.getLogger(__name__)
 _EARLY_R7B_CONTEXT = 8192
 
 
-def announce(model_class: type, config: Any, runtime: Runtime) -> None:
+def announce(model_class: type, runtime: Runtime) -> None:
     spec = runtime.stage.spec
     if runtime.shard.rank != 0 or not runtime.stage.is_first:
         return
@@ -28,7 +26,7 @@ def announce(model_class: type, config: Any, runtime: Runtime) -> None:
         " and ".join(dict.fromkeys(runtime.backends)),
         _kernels(runtime),
     )
-    stated = config.stated_context_length
+    stated = runtime.plan.stated_context_length
     if spec.context_length > stated:
         logger.warning(
             "sglang-cohere: --context-length lifts the %d positions of config.json to %d. "
@@ -53,18 +51,16 @@ def _kernels(runtime: Runtime) -> str:
     if runtime.triton:
         products = "our products in decode" if runtime.triton_products else "SGLang's products"
         return f"our Triton kernels; {products}"
-    if CPU_BACKEND not in runtime.backends:
+    if not (storage := runtime.packed):
         return f"SGLang's {get_device().device} kernels"
-    products = "PyTorch's slower matrix products"
-    if storage := runtime.packed:
-        products = "joined, packed matrices"
-        if storage.checkpoint_format:
-            products = f"packed matrices as the {storage.checkpoint_format} checkpoint has them"
-            if storage.quantization:
-                products += f", the others in {storage.quantization}"
-        elif storage.quantization:
-            products += f" in {storage.quantization}"
-        elif storage.uses_amx:
-            products += ", with AMX for long prompts"
+    products = "joined, packed matrices"
+    if storage.checkpoint_format:
+        products = f"packed matrices as the {storage.checkpoint_format} checkpoint has them"
+        if storage.quantization:
+            products += f", the others in {storage.quantization}"
+    elif storage.quantization:
+        products += f" in {storage.quantization}"
+    elif storage.uses_amx:
+        products += ", with AMX for long prompts"
     instruction_set = active_library().instruction_set
     return f"instruction set {instruction_set} on {torch.get_num_threads()} threads; {products}"

@@ -1,4 +1,4 @@
-"""Which tokens a batch brings, and which of their hidden states SGLang will read."""
+"""Which of a batch's hidden states SGLang will read."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,15 +9,6 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from torch import Tensor
 
 from sglang_cohere.weights.shards import Stage
-
-
-def new_token_counts(batch: Any) -> list[int]:
-    """How many tokens each request brings to a batch on our CPU platform."""
-    if batch.forward_mode.is_decode():
-        return [1] * batch.batch_size
-    if batch.forward_mode.is_target_verify():
-        return batch.spec_info.chain_lengths
-    return list(batch.extend_seq_lens_cpu)
 
 
 def is_prompt(batch: Any) -> bool:

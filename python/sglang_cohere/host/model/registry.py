@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang_cohere.host.architectures import ARCHITECTURES, OUR_IMPLEMENTATIONS, is_ours
 from sglang_cohere.host.attaching import require_attached
+from sglang_cohere.host.launch.plan import plan_of
 
 
 def choose_model(stock: Callable[[Any], tuple[type, str]], model_config: Any) -> tuple[type, str]:
@@ -19,37 +20,7 @@ def choose_model(stock: Callable[[Any], tuple[type, str]], model_config: Any) ->
         return stock(model_config)
     require_attached()
     name = next(name for name in model_config.hf_config.architectures if name in ARCHITECTURES)
-    return pkgutil.resolve_name(f"sglang_cohere.models.{ARCHITECTURES[name]}:{name}"), name
-
-
-def choose_processor(stock: Callable[..., Any], hf_config: Any, model_config: Any = None) -> Any:
-    """Gives our vision classes our image processor.
-
-    Why: SGLang has none for Aya Vision, and its other one ignores EXIF and `detail`.
-    Remove when: SGLang has an entry-point group for processors.
-    """
-    from sglang.srt.runtime_context import get_model
-
-    if not is_ours(hf_config) or get_model().model_impl not in OUR_IMPLEMENTATIONS:
-        return stock(hf_config, model_config)
-    from sglang_cohere.host.http.image_processor import ImageProcessor
-
-    return ImageProcessor
-
-
-class _AyaVision:
-    """mlx-vlm's files name a processor class that transformers lacks, so the name is not read."""
-
-    model_type = "aya_vision"
-
-    @staticmethod
-    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
-        from transformers import AyaVisionProcessor
-
-        return AyaVisionProcessor.from_pretrained(*args, **kwargs)
-
-
-def offer_processors() -> None:
-    from sglang.srt.multimodal.customized_mm_processor_utils import register_customized_processor
-
-    register_customized_processor(_AyaVision)(_AyaVision)
+    module = f"sglang_cohere.models.{ARCHITECTURES[name]}"
+    # SGLang passes a model only transformers' config, so the class brings the plan along.
+    fields = {"plan": plan_of(model_config), "__module__": module}
+    return type(name, (pkgutil.resolve_name(f"{module}:{name}"),), fields), name

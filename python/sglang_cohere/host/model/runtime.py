@@ -15,10 +15,9 @@ from sglang.srt.runtime_context import (
 
 from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.gpu.product import product_pays
-from sglang_cohere.host.cpu.seeds import is_deterministic
-from sglang_cohere.host.launch.quantization import quantization_of, reader_of
-from sglang_cohere.host.launch.windows import CPU_BACKEND, WindowArguments, window_arguments
-from sglang_cohere.host.model.stages import stage_of
+from sglang_cohere.host.launch.devices import uses_our_kernels
+from sglang_cohere.host.launch.plan import LaunchPlan, stages_of
+from sglang_cohere.host.launch.windows import WindowArguments, window_arguments
 from sglang_cohere.host.model.triton_choice import uses_triton
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.formats.reader import Reader
@@ -33,6 +32,7 @@ class BlockForm(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Runtime:
+    plan: LaunchPlan
     shard: Shard
     stage: Stage
     backends: tuple[str, str]
@@ -49,8 +49,6 @@ class Runtime:
     triton_products: bool = False
     """Whether they also do the unquantised products of a few tokens."""
     lora: bool = False
-    plain_modules: frozenset[str] = frozenset()
-    """The modules that the checkpoint leaves unquantised, whatever its settings say."""
     splits_last_layer: bool = False
     """Whether a prompt's last layer stops after attention, and goes on for the tokens read."""
 
@@ -88,37 +86,39 @@ class Runtime:
 
     def quant_config_for(self, module: str) -> Any:
         is_left_out = self.reader and self.reader.scheme(module) is None
-        return None if is_left_out or module in self.plain_modules else self.quant_config
+        return None if is_left_out or module in self.plan.plain_modules else self.quant_config
 
 
-def current_runtime(spec: ModelSpec, hf_config: Any, quant_config: Any) -> Runtime:
+def current_runtime(plan: LaunchPlan, quant_config: Any) -> Runtime:
+    spec = plan.spec
     backends = attention_backends()
     parallel = get_parallel()
     dtype = torch.get_default_dtype()
-    reader = reader_of(hf_config)
+    reader = plan.reader
     if reader and reader.name == "MLX" and hasattr(quant_config, "set_checkpoint_tensor_names"):
         # SGLang takes a stored `.weight` for an unquantised one, but MLX names its codes so.
         quant_config.set_checkpoint_tensor_names(None)
     shard = current_shard(spec)
-    storage = Storage(
-        dtype, quantization_of(hf_config), reader.name if reader else None, is_deterministic()
-    )
-    is_packed = set(backends) == {CPU_BACKEND}
-    lora = bool(get_lora().enable_lora) and not (is_packed and hf_config.is_draft)
+    invariant = get_exec().deterministic.enable_deterministic_inference
+    storage = Storage(dtype, plan.rounding, reader.name if reader else None, invariant)
+    is_packed = uses_our_kernels(backends)
+    lora = bool(get_lora().enable_lora) and not (is_packed and plan.is_draft)
     device = get_device().device
     triton = not is_packed and uses_triton(spec, shard, dtype, device)
+    # The user names SGLang's products, or needs the same bits in any batch.
+    keeps_products = invariant or get_exec().kernel.bf16_gemm_backend != "auto"
     return Runtime(
+        plan=plan,
         shard=shard,
-        stage=stage_of(spec, parallel.pp_rank, parallel.pp_size),
+        stage=stages_of(spec, parallel.pp_size)[parallel.pp_rank],
         backends=backends,
         window=current_window(spec),
         packed=storage if is_packed else None,
         reader=reader,
         quant_config=quant_config,
         triton=triton,
-        triton_products=triton and product_pays(dtype, device) and not _has_chosen_products(),
+        triton_products=triton and product_pays(dtype, device) and not keeps_products,
         lora=lora,
-        plain_modules=frozenset(getattr(hf_config, "plain_modules", ())),
         splits_last_layer=not (is_packed or lora or _watches_whole_layers()),
     )
 
@@ -126,11 +126,6 @@ def current_runtime(spec: ModelSpec, hf_config: Any, quant_config: Any) -> Runti
 def current_shard(spec: ModelSpec) -> Shard:
     parallel = get_parallel()
     return Shard.of(spec, parallel.tp_rank, parallel.tp_size, parallel.moe_ep_size)
-
-
-def _has_chosen_products() -> bool:
-    """The user names SGLang's, or needs the same bits in any batch."""
-    return is_deterministic() or get_exec().kernel.bf16_gemm_backend != "auto"
 
 
 def _watches_whole_layers() -> bool:

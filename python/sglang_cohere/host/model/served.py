@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from sglang.srt import platforms
-from sglang.srt.runtime_context import get_device, get_memory, get_spec
+from sglang.srt.runtime_context import get_spec
 from torch import Tensor, nn
 
+from sglang_cohere.host import manifest
 from sglang_cohere.host.attaching import attach_now
-from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.manifest import Need
+from sglang_cohere.host.launch.plan import LaunchPlan
 from sglang_cohere.host.model.banner import announce
 from sglang_cohere.host.model.runtime import Runtime, current_runtime, current_window
 from sglang_cohere.host.model.weights.calibration import skip_calibration
@@ -21,6 +20,8 @@ from sglang_cohere.weights.rank_tensors import as_checkpoint_tensors
 class ServedModel(nn.Module):
     """A subclass builds `model` and `lm_head` from `spec` and `runtime`."""
 
+    plan: ClassVar[LaunchPlan]
+    """`choose_model` sets this, on a subclass for each checkpoint."""
     packed_modules_mapping: ClassVar[dict[str, list[str]]] = {
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
         "gate_up_proj": ["gate_proj", "up_proj"],
@@ -43,21 +44,21 @@ class ServedModel(nn.Module):
         super().__init__()
         self.config = config
         self.quant_config = quant_config
-        self.spec = spec_of(config)
-        self.runtime = current_runtime(self.spec, config, quant_config)
+        self.spec = self.plan.spec
+        self.runtime = current_runtime(self.plan, quant_config)
         self.start_layer = self.runtime.stage.layers.start
         self.end_layer = self.runtime.stage.layers.stop
         self.loader = WeightLoader(self.runtime)
-        attach_now(*_needs_of(self.runtime))
-        announce(type(self), config, self.runtime)
+        attach_now(*_hooks_for(self.runtime))
+        announce(type(self), self.runtime)
 
     def get_attention_sliding_window_size(self) -> int | None:
         return self.sliding_layer_window_size(self.config)
 
-    @staticmethod
-    def sliding_layer_window_size(config: Any) -> int | None:
+    @classmethod
+    def sliding_layer_window_size(cls, _config: Any) -> int | None:
         """The model runner's window, which SGLang also asks for before the model is built."""
-        window = current_window(spec_of(config))
+        window = current_window(cls.plan.spec)
         return window.runner if window else None
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -76,15 +77,12 @@ class ServedModel(nn.Module):
         return read_rows(self, self.runtime, name, truncate_size).tolist()
 
 
-def _needs_of(runtime: Runtime) -> list[Need]:
+def _hooks_for(runtime: Runtime) -> tuple[manifest.Hook, ...]:
     """These hooks wait until a Cohere model is built, so that other models never load them."""
-    needs = [Need.MODEL]
-    if runtime.lora:
-        needs += [Need.LORA, Need.CPU_LORA] if get_device().device == "cpu" else [Need.LORA]
-    if runtime.packed and get_memory().enable_unified_memory:
-        needs.append(Need.CPU_SHARED_POOL)
     flags = get_spec()
     wants_chains = flags.speculative_algorithm == "NGRAM" and flags.speculative_eagle_topk == 1
-    if wants_chains and not platforms.current_platform.get_speculative_worker_cls("NGRAM"):
-        needs.append(Need.NGRAM_CHAINS)
-    return needs
+    return (
+        *manifest.MODEL,
+        *(manifest.LORA if runtime.lora else ()),
+        *(manifest.NGRAM_CHAINS if wants_chains else ()),
+    )

@@ -3,21 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.distributed import get_pp_indices, tensor_model_parallel_all_gather
+from sglang.srt.distributed import tensor_model_parallel_all_gather
 from sglang.srt.layers.utils.layer_list import make_pp_layers
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor, nn
-
-from sglang_cohere.spec import ModelSpec
-from sglang_cohere.weights.shards import Stage
-
-
-def stage_of(spec: ModelSpec, index: int, stages: int) -> Stage:
-    return Stage(spec, range(*get_pp_indices(len(spec.layers), index, stages)))
-
-
-def stages_of(spec: ModelSpec, count: int) -> tuple[Stage, ...]:
-    return tuple(stage_of(spec, index, count) for index in range(count))
 
 
 def make_stage_layers(

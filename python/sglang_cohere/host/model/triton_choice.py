@@ -6,19 +6,18 @@ import os
 
 import torch
 
+from sglang_cohere import settings
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.shards import Shard
 
 logger = logging.getLogger(__name__)
-
-SETTING = "SGLANG_COHERE_TRITON"
 
 
 @functools.cache
 def uses_triton(spec: ModelSpec, shard: Shard, dtype: torch.dtype, device: str) -> bool:
     """True on a GPU or in Triton's interpreter, if the kernels pass their check there."""
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    if os.environ.get(SETTING) == "0" or not (device == "cuda" or is_interpreted):
+    if not settings.TRITON.is_on() or not (device == "cuda" or is_interpreted):
         return False
     from sglang_cohere.gpu.self_check import RankSizes, find_mismatch
 

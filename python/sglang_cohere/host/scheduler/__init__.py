@@ -1,1 +1,1 @@
-"""What we change in the scheduler: KV pools, speculation and LoRA."""
+"""What we change in the scheduler: KV pools, LoRA, speculation and the guard against NaN."""

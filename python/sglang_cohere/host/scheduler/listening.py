@@ -6,15 +6,15 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
-from sglang_cohere.host.launch.quantization import on_our_cpu_platform
+from sglang_cohere.host.launch.devices import on_our_cpu
+from sglang_cohere.host.launch.plan import plan_of
 
 _LOOPBACK = "127.0.0.1"
 
 
-def is_guarded(hf_config: Any) -> bool:
+def is_guarded(model_config: Any) -> bool:
     """Other models keep SGLang's open defaults, unless they run on our CPU platform."""
-    return is_ours(hf_config) or on_our_cpu_platform()
+    return bool(plan_of(model_config)) or on_our_cpu()
 
 
 def is_loopback(host: str) -> bool:
@@ -39,7 +39,7 @@ def meet_on_loopback(stock: Callable[..., None], **options: Any) -> None:
 
     parallel = get_parallel()
     if (
-        not is_guarded(model_config_of(options["server_args"]).hf_config)
+        not is_guarded(model_config_of(options["server_args"]))
         or parallel.nnodes > 1
         or envs.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE.get()
     ):

@@ -11,7 +11,6 @@ from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_model, get_parallel
 from torch import Tensor
 
-from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.weights.gguf.folder import read_tensors, stands_for_gguf
 from sglang_cohere.weights.lora.adapters import (
     AdapterError,
@@ -76,7 +75,7 @@ def check_adapter(adapter: Any) -> None:
     Remove when: `LoRAAdapter` checks its tensors and reads those keys.
     """
     adapter.scaling = scaling_of(adapter.config.hf_config)
-    spec = spec_of(adapter.base_hf_config)
+    spec = adapter.base_model.spec
     groups = [layer.weights for layer in adapter.layers]
     for tensors in (*groups, adapter.embedding_layers):
         complete(tensors, spec, adapter.config.r)

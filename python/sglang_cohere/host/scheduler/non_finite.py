@@ -16,7 +16,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.req_types import FINISH_ABORT
 from torch import Tensor
 
-from sglang_cohere.host.http.results import explain_not_finite
+from sglang_cohere.host.scheduler.messages import explain_not_finite
 
 # As good as minus infinity beside a real logit, but a row of nothing else can still be sampled.
 _LOWEST_LOGIT = -1e4

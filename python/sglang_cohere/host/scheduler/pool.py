@@ -1,8 +1,8 @@
-"""Gives SGLang our sizes for the hybrid KV pool."""
+"""Gives SGLang our sizes for the hybrid KV pool, and reports the size of the shared one."""
 
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
+from sglang_cohere.host.launch.plan import plan_of
 
 
 def size_hybrid_pool(stock: Any, kv_setup: Any) -> Any:
@@ -15,7 +15,8 @@ def size_hybrid_pool(stock: Any, kv_setup: Any) -> Any:
     from sglang.srt.runtime_context import get_memory, get_schedule
 
     layers = kv_setup.layer_info
-    if not is_ours(kv_setup.model_config.hf_config) or not kv_setup.is_hybrid_swa:
+    plan = plan_of(kv_setup.model_config)
+    if not plan or not kv_setup.is_hybrid_swa:
         return stock
     if not layers.full_attention_layer_ids or get_memory().enable_unified_memory:
         return stock
@@ -26,4 +27,13 @@ def size_hybrid_pool(stock: Any, kv_setup: Any) -> Any:
 
     if get_schedule()._swa_full_tokens_ratio_explicitly_set:
         return HybridSWAPoolConfigurator(kv_setup)
-    return WindowPoolConfigurator(kv_setup)
+    return WindowPoolConfigurator(kv_setup, plan.spec)
+
+
+def report_bytes(_: None, cache: Any, *, arena: Any, **__: Any) -> None:
+    """Gives /server_info and the metrics the size of the KV cache, as they have with fixed pools.
+
+    Why: SGLang reports unified memory as 0 GB.
+    Remove when: it reports the arena's size.
+    """
+    cache.mem_usage = arena.total_bytes / 2**30

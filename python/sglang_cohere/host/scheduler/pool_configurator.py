@@ -9,8 +9,8 @@ from sglang.srt.environ import envs
 from sglang.srt.model_executor.pool_configurator import HybridSWAPoolConfigurator
 from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel, get_schedule, get_spec
 
-from sglang_cohere.host.launch.config import spec_of
 from sglang_cohere.sizing.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
+from sglang_cohere.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +20,13 @@ _MIN_DECODE_WINDOWS = 6
 
 
 class WindowPoolConfigurator(HybridSWAPoolConfigurator):
-    def __init__(self, kv_setup: Any) -> None:
+    def __init__(self, kv_setup: Any, spec: ModelSpec) -> None:
         super().__init__(kv_setup)
         self._setup = kv_setup
         sliding_bytes = self._swa_cell_bytes()
         # What is left also counts a draft model's layers.
         global_bytes = math.ceil(self._cell_size - self._swa_full_tokens_ratio * sliding_bytes)
-        layers = spec_of(kv_setup.model_config.hf_config).layers
+        layers = spec.layers
         sliding = sum(layer.window is not None for layer in layers)
         # A draft's bytes count as layers. A pipeline has no draft.
         mix = (global_bytes, sliding_bytes)

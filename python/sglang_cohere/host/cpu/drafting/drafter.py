@@ -38,7 +38,8 @@ class Drafter:
         self._max_drafts = flags.speculative_num_steps
         if self._runner.capacity < (least := self._max_drafts + 4):
             raise ValueError(f"--speculative-draft-window-size must be at least {least}.")
-        self._adapts = server_args._cohere_adapts
+        # A number of steps from the user fixes the draft's length, as it does on a GPU.
+        self._adapts = server_args.speculative_adaptive or not server_args.speculative_num_steps
         self._policy = AdaptiveLength() if self._adapts else FixedLength()
         self._states = None
         if self._runner.spec.is_eagle_head:

@@ -1,18 +1,17 @@
 """The launch flags of speculative decoding on our CPU platform."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
-from sglang_cohere.host.launch.config import spec_of
+from sglang_cohere.host.launch.devices import CPU_BACKEND
+from sglang_cohere.host.launch.plan import plan_for_flags, plan_of
 from sglang_cohere.host.launch.quantization import METHODS
-from sglang_cohere.host.launch.windows import CPU_BACKEND
 
 logger = logging.getLogger(__name__)
 
 _WITH_A_MODEL = ("STANDALONE", "EAGLE")
-_ONLY_ON_A_GPU = "On a CPU, --speculative-algorithm is NGRAM, STANDALONE or EAGLE."
 # SGLang's default for NGRAM, which counts the request's last token too.
 _CHAIN_TOKENS = 12
 # Each flag that only SGLang's own workers read, with the value that changes nothing.
@@ -32,50 +31,47 @@ _UNREAD_FLAGS = {
 
 
 def prepare_drafts(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Hands every algorithm to our worker under the name NGRAM, and refuses what that cannot do.
+    """Puts our algorithm in the place of the one that the flag names, and checks the other flags.
 
-    Why: under another name SGLang sizes a KV pool for the draft, and relays its GPU workers' state.
+    Why: SGLang's own algorithms need a GPU's kernels, and a plugin cannot take their names.
     Remove when: a platform's worker can say that it keeps the draft's state itself.
     """
     from sglang.srt.arg_groups.model_override_base import resolving_view
     from sglang.srt.arg_groups.overrides import declare_resolution
 
     flags = resolving_view(server_args)
-    algorithm = (flags.speculative_algorithm or "").upper()
-    later = {}
-    if algorithm in _WITH_A_MODEL:
-        if (
-            not flags._speculative_draft_quantization_explicitly_set
-            and flags.quantization not in METHODS
-        ):
+    if not flags.speculative_algorithm:
+        previous(server_args)
+        return
+    declare = functools.partial(declare_resolution, server_args, __name__)
+    algorithm = flags.speculative_algorithm.upper().removeprefix("CPU_")
+    if algorithm == "NGRAM":
+        declare(speculative_draft_model_path=None, speculative_num_steps=None)
+    elif algorithm in _WITH_A_MODEL:
+        is_inherited = not flags._speculative_draft_quantization_explicitly_set
+        if is_inherited and flags.quantization not in METHODS:
             # SGLang would take the draft for a checkpoint of the model's format.
-            declare_resolution(server_args, __name__, speculative_draft_model_quantization=None)
+            declare(speculative_draft_model_quantization=None)
         _check_draft(server_args, flags, algorithm)
-        later = _lengths(flags)
-        # A number of steps fixes the draft's length, as it does on a GPU.
-        server_args._cohere_adapts = flags.speculative_adaptive or not flags.speculative_num_steps
-        logger.info(
-            "sglang-cohere runs %s in its own worker, which SGLang lists as NGRAM.", algorithm
-        )
-        declare_resolution(
-            server_args,
-            __name__,
-            speculative_algorithm="NGRAM",
-            speculative_ngram_min_bfs_breadth=1,
-            speculative_ngram_max_bfs_breadth=1,
-            # SGLang would say that NGRAM ignores these.
-            speculative_adaptive=False,
-            speculative_draft_window_size=None,
-            speculative_num_draft_tokens=later["speculative_num_draft_tokens"],
-        )
-    elif algorithm == "NGRAM":
-        declare_resolution(server_args, __name__, speculative_draft_model_path=None)
-    elif algorithm and flags.speculative_draft_model_path:
-        raise ValueError(_ONLY_ON_A_GPU)
+    else:
+        raise ValueError("On a CPU, --speculative-algorithm is NGRAM, STANDALONE or EAGLE.")
+    _check_worker(server_args, flags)
+    if flags.enable_mixed_chunk:
+        logger.warning("sglang-cohere switches --enable-mixed-chunk off, which drafts rule out.")
+    lengths = _lengths(flags)
+    # SGLang would say that only its own algorithms take these two.
+    declare(speculative_adaptive=False, speculative_draft_window_size=None)
+    declare(speculative_algorithm=f"CPU_{algorithm}", enable_mixed_chunk=False)
     previous(server_args)
-    declare_resolution(server_args, __name__, **later)
-    if flags.speculative_algorithm:
-        _check_worker(server_args, flags)
+    declare(speculative_eagle_topk=1, **lengths)
+
+
+def allow_lora(_server_args: Any) -> None:
+    """Checks nothing, since our worker and our LoRA backend work together.
+
+    Why: SGLang refuses LoRA beside any algorithm that a plugin has registered.
+    Remove when: `check_lora_speculative_compatibility` asks the algorithm.
+    """
 
 
 def draft_config(server_args: Any, flags: Any) -> Any:
@@ -105,8 +101,6 @@ def _lengths(flags: Any) -> dict[str, Any]:
 
 
 def _check_draft(server_args: Any, flags: Any, algorithm: str) -> None:
-    from sglang.srt.arg_groups.model_override_base import model_config_of
-
     if not (path := flags.speculative_draft_model_path):
         raise ValueError(f"{algorithm} needs a --speculative-draft-model-path.")
     for name, neutral in _UNREAD_FLAGS.items():
@@ -115,13 +109,15 @@ def _check_draft(server_args: Any, flags: Any, algorithm: str) -> None:
                 f"On a CPU a draft is one chain that is checked exactly, so "
                 f"--{name.replace('_', '-')} does not apply. Drop it."
             )
-    configs = [model_config_of(server_args).hf_config, draft_config(server_args, flags).hf_config]
-    if not all(map(is_ours, configs)):
+    own = plan_for_flags(server_args)
+    drafts = plan_of(draft_config(server_args, flags))
+    if not own or not drafts:
         raise ValueError(
             f"On a CPU, {algorithm} needs one of Cohere's models and a draft of Cohere's "
             "architecture. NGRAM works with any model."
         )
-    target, draft = map(spec_of, configs)
+    target = own.spec
+    draft = drafts.spec
     if draft.is_eagle_head != (algorithm == "EAGLE"):
         kind = "an EAGLE head" if draft.is_eagle_head else "a whole model"
         fitting = "EAGLE" if draft.is_eagle_head else "STANDALONE"
@@ -139,8 +135,6 @@ def _check_worker(server_args: Any, flags: Any) -> None:
     from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of
     from sglang.srt.configs.hybrid_arch import mambaish_config
 
-    if flags.speculative_algorithm != "NGRAM":
-        raise ValueError(_ONLY_ON_A_GPU)
     if others := set(attention_backends_of(flags)) - {CPU_BACKEND}:
         raise ValueError(f"On a CPU, {min(others)} cannot verify drafts. Drop --attention-backend.")
     if mambaish_config(model_config_of(server_args)):

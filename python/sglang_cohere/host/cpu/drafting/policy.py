@@ -13,7 +13,7 @@ import numpy as np
 _TRIAL_SHARE = 0.02
 # In plain steps: what the balance starts with and keeps back from trials, and the most it holds.
 _RESERVE_STEPS = 10
-_MOST_STEPS = 100
+_MAX_STEPS = 100
 # A run of the draft with more tokens than this shows what catching up costs.
 _LONG_FEED = 16
 # A time is measured again after this many steps, because contexts grow and machines get busy.
@@ -46,7 +46,7 @@ class StepTimes:
         return rows in self._seconds
 
     @property
-    def most_rows(self) -> int:
+    def max_rows(self) -> int:
         return max(self._seconds, default=0)
 
     def estimate(self, rows: int) -> float:
@@ -142,7 +142,7 @@ class AdaptiveLength(FixedLength):
             self._balance += (saved - spent) / plain
             speedup = max((without + saved) / (without + spent), 1)
             self._speedup += _CHANCE_WEIGHT * (speedup - self._speedup)
-        self._balance = min(self._balance + _TRIAL_SHARE, _MOST_STEPS)
+        self._balance = min(self._balance + _TRIAL_SHARE, _MAX_STEPS)
         for confidences, accepted in outcomes:
             for index, confidence in enumerate(confidences[: accepted + 1]):
                 level = _level(confidence)
@@ -162,7 +162,7 @@ class AdaptiveLength(FixedLength):
         return saved - self._draft.estimate(len(chances)) - self._added(rows, len(chances))
 
     def _added(self, rows: int, more: int) -> float:
-        if rows + more > 2 * self._target.most_rows:
+        if rows + more > 2 * self._target.max_rows:
             return math.inf  # An unmeasured step could take any time, so they grow by doubling.
         return max(self._target.estimate(rows + more) - self._target.estimate(rows), 0)
 

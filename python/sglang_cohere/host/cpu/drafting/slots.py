@@ -1,4 +1,4 @@
-"""The hooks that let speculative decoding run on our CPU platform."""
+"""The KV slots that SGLang reserves for drafts."""
 
 from typing import Any
 
@@ -16,22 +16,3 @@ def record_draft_slots(
     spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
     for (row, start, end), mine in zip(spans, slots.split((ends - starts).tolist()), strict=True):
         table[row, start:end] = mine
-
-
-def hide_min_p(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
-    """Negates `min_p` while the scheduler checks a request. Our worker can honour it.
-
-    Why: SGLang refuses it beside any drafts, because its GPU kernels that verify them lack it.
-    Remove when: SGLang asks the worker.
-    """
-    if not scheduler.spec_algorithm.is_none() and not request.return_sampling_mask:
-        request.sampling_params.min_p = -abs(request.sampling_params.min_p)
-
-
-def restore_min_p(_scheduler: Any, req: Any) -> None:
-    """Undoes `hide_min_p` in the request's own copy, which is past the checks now.
-
-    Why: as for `hide_min_p`.
-    Remove when: that is removed.
-    """
-    req.sampling_params.min_p = abs(req.sampling_params.min_p)

@@ -5,7 +5,7 @@ This one verifies a chain as long as its chances deserve, which may be no draft 
 """
 
 import time
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
@@ -16,6 +16,7 @@ from sglang.srt.speculative.ngram_info import NgramVerifyInput
 from torch import Tensor
 
 from sglang_cohere.host.cpu.drafting.acceptance import accept
+from sglang_cohere.host.cpu.drafting.batches import ChainsToVerify
 from sglang_cohere.host.cpu.drafting.chain import Chain, start_chain
 from sglang_cohere.host.cpu.drafting.drafter import Drafter
 
@@ -47,14 +48,6 @@ class ChainWorker(BaseSpecWorker):
     def clear_cache_pool(self) -> None:
         if self._drafter:
             self._drafter.forget()
-
-    def add_external_corpus(self, *_: Any) -> NoReturn:
-        raise ValueError("On a CPU, drafts come from the request itself, not from a corpus.")
-
-    remove_external_corpus = add_external_corpus
-
-    def list_external_corpora(self) -> dict[str, int]:
-        return {}
 
     def _decode(self, batch: Any) -> Any:
         max_drafts = self.speculative_num_draft_tokens - 1
@@ -94,13 +87,7 @@ class ChainWorker(BaseSpecWorker):
         batch.forward_mode = ForwardMode.TARGET_VERIFY
         batch.input_ids = torch.tensor([token for chain in chains for token in chain.inputs])
         batch.out_cache_loc = batch.req_to_token_pool.req_to_token[rows, positions].long()
-        batch.spec_info = NgramVerifyInput(
-            draft_token=batch.input_ids,
-            positions=positions,
-            draft_token_num=max(counts),
-            new_seq_lens=batch.seq_lens,
-        )
-        batch.spec_info.chain_lengths = counts
+        batch.spec_info = ChainsToVerify(batch.input_ids, positions, counts, batch.seq_lens)
         # SGLang would shift the positions after an image as if all chains were of one length.
         images = batch.multimodal_inputs
         batch.multimodal_inputs = [None] * len(chains)

@@ -6,10 +6,9 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.http.app import has_clients
 from sglang_cohere.host.http.checks.batch import listed
 from sglang_cohere.host.http.checks.sampling import GRAMMARS
@@ -27,16 +26,11 @@ _MAX_DIVISOR = 1024
 _MARKS = re.compile(r"\\.|\[(?:[^\]\\]++|\\.)*+\]?|[()]", re.DOTALL)
 
 
-def limit_grammars(stock: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kw: Any) -> Any:
-    """Weighs a request's grammars in a thread, before the scheduler sees them.
-
-    Why: a small schema or pattern can keep every core busy for hours, also after a hang-up.
-    Remove when: SGLang can end a compile that takes too long.
-    """
+def limit_grammars(results: Any, manager: Any, obj: Any) -> Any:
+    """Weighs a request's grammars in a thread, before the scheduler sees them."""
     from sglang.srt.runtime_context import get_exec
 
-    results = stock(manager, obj, *args, **kw)
-    if not is_ours(manager.model_config.hf_config) or not has_clients(manager):
+    if not has_clients(manager):
         return results
     grammars = frozenset(
         (kind, settings[kind])

@@ -1,52 +1,17 @@
 """Refuses requests that would stop the server. SGLang answers each ValueError with a 400."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from sglang_cohere.chat.limits import check_text_length
-from sglang_cohere.host.architectures import is_ours
-from sglang_cohere.host.attaching import attach_now
-from sglang_cohere.host.http.app import has_clients, running_app
+from sglang_cohere.host.http.app import has_clients
 from sglang_cohere.host.http.checks.batch import check_shape, listed
 from sglang_cohere.host.http.checks.logprob import check_batch_logprobs, fit_logprobs
 from sglang_cohere.host.http.checks.sampling import check_logprobs, check_sampling
-from sglang_cohere.host.http.limits import MIN_TOKENISED
-from sglang_cohere.host.manifest import Need
+from sglang_cohere.host.launch.plan import plan_of
 
 # The norm squares an embedding's values in float32, where larger ones would overflow.
 _LARGEST_EMBEDDING = 1e15
-
-
-def limit_inputs(_: None, manager: Any) -> None:
-    """Refuses a body or a text that is far too large, before it is parsed or tokenised.
-
-    Why: SGLang parses a body and tokenises a text of any size, in up to 200 times that memory.
-    Remove when: SGLang has flags for these limits.
-    """
-    config = manager.model_config
-    if not is_ours(config.hf_config) or not (app := running_app()):
-        return
-    from sglang_cohere.host.http.bodies import BodyGuard
-
-    attach_now(Need.HTTP)
-    # With several workers the app has started by now, and takes no more middleware.
-    stack = app.router.middleware_stack
-    app.router.middleware_stack = BodyGuard(stack, config.context_len, config.is_multimodal)
-    if manager.tokenizer and not manager.allow_auto_truncate:
-        _limit_encoding(manager.tokenizer, max(config.context_len, MIN_TOKENISED))
-
-
-def _limit_encoding(tokenizer: Any, context_length: int) -> None:
-    encode = tokenizer.encode
-
-    @functools.wraps(encode)
-    def encode_within_limit(text: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(text, str):
-            check_text_length([text], context_length, lambda piece: len(encode(piece)))
-        return encode(text, *args, **options)
-
-    tokenizer.encode = encode_within_limit
 
 
 def split_adapter_name(stock: Callable[..., Any], serving: Any, model: str) -> Any:
@@ -64,16 +29,9 @@ def split_adapter_name(stock: Callable[..., Any], serving: Any, model: str) -> A
     return (model, None) if adapter == "latest" and not is_loaded else (base, adapter)
 
 
-def check_batch(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
-    """Checks a request as it arrives, before SGLang copies it for each reply.
-
-    Why: a large `n`, a huge text or millions of logprobs stall every other request, and a
-    misshapen field stops the scheduler or gets a 500.
-    Remove when: `normalize_batch_and_arguments` bounds and checks these.
-    """
+def check_batch(manager: Any, obj: Any) -> None:
+    """Checks a request as it arrives, before SGLang copies it for each reply."""
     config = manager.model_config
-    if not is_ours(config.hf_config):
-        return
     if not config.is_generation and hasattr(obj, "return_logprob"):
         raise ValueError("This server was started with --is-embedding, so it writes no text.")
     if obj.contains_mm_input() and not config.is_multimodal:
@@ -88,15 +46,16 @@ def check_batch(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
         check_batch_logprobs(manager, obj)
 
 
-def check_request(manager: Any, request: Any, token_ids: Sequence[int] | None, **_: Any) -> None:
-    """Checks one prompt and its settings against the model's sizes.
+def check_request(manager: Any, request: Any, token_ids: list[int] | None, **_: Any) -> None:
+    """Checks one prompt and its settings against the model's sizes, and keeps a single BOS.
 
     Why: an empty prompt, an id past the vocabulary, a misshapen embedding and some settings stop
-    the scheduler, and a negative id reads another token.
-    Remove when: `_validate_one_request` checks them.
+    the scheduler, and a negative id reads another token. Text that starts with a BOS gets a
+    second, and the model was never trained on two.
+    Remove when: `_validate_one_request` checks these, and SGLang adds no second BOS.
     """
     config = manager.model_config
-    if not is_ours(config.hf_config):
+    if not plan_of(config):
         return
     if (embeds := getattr(request, "input_embeds", None)) is not None:
         if config.is_multimodal:
@@ -121,6 +80,9 @@ def check_request(manager: Any, request: Any, token_ids: Sequence[int] | None, *
         check_logprobs(request, config.vocab_size)
         if has_clients(manager):
             fit_logprobs(manager, request, token_ids)
+    is_text = request.text and manager.tokenizer
+    if is_text and token_ids and list(token_ids[:2]) == [manager.tokenizer.bos_token_id] * 2:
+        del token_ids[0]
 
 
 def _check_labels(labels: Any) -> None:

@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sglang_cohere.host.cpu.seeds import is_deterministic
 from sglang_cohere.host.http.limits import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
-from sglang_cohere.host.launch.quantization import on_our_cpu_platform
+from sglang_cohere.host.launch.devices import on_our_cpu
 
 # Within these ranges, no logit overflows even at the lowest temperature.
 _RANGES = {"top_k": (-1, 2**31 - 1), "repetition_penalty": (1e-6, 2)}
@@ -43,15 +42,15 @@ def check_logprobs(request: Any, vocab_size: int) -> None:
 
 def _check_seed_is_honoured() -> None:
     """Our CPU sampler always honours a seed. SGLang's drops it beside drafts."""
-    from sglang.srt.runtime_context import get_spec
+    from sglang.srt.runtime_context import get_exec, get_spec
 
     drafts = get_spec().speculative_algorithm
-    if not drafts or on_our_cpu_platform():
+    if not drafts or on_our_cpu():
         return
     problem = f"This GPU server drafts with {drafts}, and would ignore the seed."
     if drafts.upper() not in _SEEDED_DRAFTS:
         raise ValueError(f"{problem} Send no seed or temperature 0, or start it with no drafts.")
-    if not is_deterministic():
+    if not get_exec().deterministic.enable_deterministic_inference:
         raise ValueError(
             f"{problem} Send no seed or temperature 0, or start it with "
             "--enable-deterministic-inference."

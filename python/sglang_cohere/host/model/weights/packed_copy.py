@@ -106,7 +106,7 @@ def _settings(model: Any, passage: Sequence[int]) -> str:
         runtime.shard,
         runtime.stage.layers,
         runtime.block_form.name,
-        model.config.checkpoint_quantization,
+        runtime.plan.stored_quantization,
         passage,
     ]
     return json.dumps(decisive, default=repr, sort_keys=True)

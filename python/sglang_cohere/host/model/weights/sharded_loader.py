@@ -11,11 +11,9 @@ from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from sglang_cohere.host.attaching import attach_now
-from sglang_cohere.host.launch.config import spec_of
-from sglang_cohere.host.launch.quantization import quantization_of, reader_of
-from sglang_cohere.host.manifest import Need
+from sglang_cohere.host.launch.plan import LaunchPlan
 from sglang_cohere.host.model.runtime import current_shard
+from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.errors import CheckpointError
 from sglang_cohere.weights.rank_tensors import as_checkpoint_tensors
 
@@ -25,19 +23,16 @@ class RankFileLoader(DefaultModelLoader):
         super().__init__(dataclasses.replace(stock.load_config, model_loader_extra_config={}))
         self._files = files
 
-    def _get_weights_iterator(self, source: Any, **_: Any) -> Iterator[tuple[str, Tensor]]:
-        spec = spec_of(source.model_config.hf_config)
+    def tensors(self, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
         for file in self._files:
             yield from as_checkpoint_tensors(load_file(file).items(), spec, current_shard(spec))
 
 
-def loader_for(stock: Any, model_config: Any) -> Any:
+def loader_for(stock: Any, model_config: Any, plan: LaunchPlan) -> Any:
     """A CPU server saves its packed layout, which SGLang's loader can copy back as it is."""
-    attach_now(Need.SHARDED_STATE)
-    config = model_config.hf_config
     files = _rank_files(stock, model_config)
     is_packed = any(map(_is_packed, files))
-    if reader_of(config) or (is_packed and quantization_of(config)):
+    if plan.reader or (is_packed and plan.rounding):
         raise CheckpointError(
             "On a CPU, a sharded state cannot hold quantised weights. Load the checkpoint itself."
         )

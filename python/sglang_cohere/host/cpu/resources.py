@@ -1,43 +1,11 @@
-"""The hooks that make SGLang run well on our CPU platform, whatever the model."""
+"""How much of a CPU's cores and memory a server takes, whatever the model."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
-from sglang_cohere.host.launch.windows import CPU_BACKEND
 from sglang_cohere.sizing.capacity import CPU_POOL_SHARE, CPU_REQUESTS, cpu_pool_tokens
 
 logger = logging.getLogger(__name__)
-
-# SGLang's own reserve is made for a GPU, and would leave Command R7B no KV pool in 24 GB.
-_MEM_FRACTION = 0.95
-# A CPU's multipliers are saturated well before this, so a longer chunk would only take more
-# memory and make running requests wait longer.
-_CHUNK_TOKENS = 512
-
-
-def default_device(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Makes `--device cpu` the default, with a prefill chunk to suit it.
-
-    Why: SGLang takes the platform's torch.device for a string, and crashes.
-    Remove when: `handle_missing_default_values` accepts what `get_device` returns.
-    """
-    _declare_unset(server_args, device="cpu", chunked_prefill_size=_CHUNK_TOKENS)
-    previous(server_args)
-
-
-def default_backends(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Chooses our attention backend, and keeps the scheduler from wasting the cores.
-
-    Why: SGLang picks torch_native on any CPU without asking the platform, spins on a core when
-    idle, and delays each result by a step to overlap with a GPU that is not there.
-    Remove when: `handle_cpu_backends` consults `get_default_attention_backend`.
-    """
-    from sglang.srt.arg_groups.overrides import declare_resolution
-
-    _declare_unset(server_args, attention_backend=CPU_BACKEND, mem_fraction_static=_MEM_FRACTION)
-    declare_resolution(server_args, __name__, sleep_on_idle=True, disable_overlap_schedule=True)
-    previous(server_args)
 
 
 def share_cores(*, numa_index: int, world_size: int) -> str:
@@ -69,31 +37,29 @@ def keep_true_sizes(model_config: Any, *_: Any) -> Any:
     return model_config
 
 
-def count_page_cache_as_free() -> int:
-    """Gives the room in the tightest control group, with the page cache that it would give up.
+def share_memory(
+    device: str,
+    gpu_id: int,
+    distributed: bool = False,
+    empty_cache: bool = True,
+    cpu_group: Any = None,
+) -> float:
+    """This rank's share of the free memory in GiB, less the weights that it maps.
 
-    Why: reading the weights fills a container's memory limit with page cache, and SGLang then
-    finds no room for the KV pool. It also misses a limit under cgroup v1 or on a nested group.
-    Remove when: `get_free_cpu_memory` reads memory.stat, in each of the process's groups.
-    """
-    from sglang_cohere.cpu.container import free_memory
-
-    return free_memory()
-
-
-def share_memory(node_gigabytes: float, *_: Any, **__: Any) -> float:
-    """Divides free memory among the ranks, and takes off the weights that this one maps.
-
-    Why: SGLang divides it by the NUMA nodes or L3 groups, which starves one rank on a chiplet
-    CPU, and lets ranks on one node each count the same memory.
+    Why: SGLang divides memory by the NUMA nodes or L3 groups, which starves one rank on a chiplet
+    CPU, and lets ranks on one node each count the same memory. It takes a container's page cache
+    for used, and misses a limit under cgroup v1 or on a nested group.
     Remove when: `get_available_gpu_memory` asks the platform.
     """
-    from sglang.srt.utils import get_cpu_ids_by_node
+    import torch
 
+    from sglang_cohere.cpu.container import free_memory
     from sglang_cohere.cpu.memory import mapped_weights
 
-    share = node_gigabytes * max(len(get_cpu_ids_by_node()), 1) / _local_ranks()
-    return max(share - sum(mapped_weights.values()) / 2**30, 0)
+    share = torch.tensor(max(free_memory() / _local_ranks() - sum(mapped_weights.values()), 0.0))
+    if distributed:
+        torch.distributed.all_reduce(share, torch.distributed.ReduceOp.MIN, cpu_group)
+    return share.item() / 2**30
 
 
 def limit_default_pool(
@@ -137,15 +103,6 @@ def limit_default_requests(requests: int, *_: Any, **__: Any) -> int:
     from sglang.srt.runtime_context import get_schedule
 
     return requests if get_schedule().max_running_requests else min(requests, CPU_REQUESTS)
-
-
-def _declare_unset(server_args: Any, **defaults: Any) -> None:
-    from sglang.srt.arg_groups.model_override_base import resolving_view
-    from sglang.srt.arg_groups.overrides import declare_resolution
-
-    flags = resolving_view(server_args)
-    unset = {name: value for name, value in defaults.items() if getattr(flags, name) is None}
-    declare_resolution(server_args, __name__, **unset)
 
 
 def _local_ranks() -> int:

@@ -1,43 +1,25 @@
-"""SGLang's ways to load and replace a rank's parameters, which our blocks join and pack."""
+"""SGLang's ways to replace a rank's parameters, which our blocks join and pack."""
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
+from torch import Tensor
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
-def choose_loader(
-    stock: Callable[..., Any], load_config: Any, model_config: Any = None, **options: Any
-) -> Any:
-    """Swaps in a loader that reads a rank's own files as a checkpoint.
-
-    Why: SGLang's copies by parameter name, and our blocks have no `qkv_proj` or `o_proj`.
-    Remove when: `ShardedStateLoader` calls a method of the model.
-    """
-    loader = stock(load_config, model_config, **options)
-    if type(loader).__name__ != "ShardedStateLoader" or not is_ours(model_config.hf_config):
-        return loader
-    # With one of SGLang's quantisation methods, the layers and their names are SGLang's.
-    if model_config.quantization or model_config.model_impl not in OUR_IMPLEMENTATIONS:
-        return loader
-    from sglang_cohere.host.model.weights.sharded_loader import loader_for
-
-    return loader_for(loader, model_config)
+from sglang_cohere.host.model.served import ServedModel
 
 
 def update_directly(
-    stock: Callable[..., None], model: Any, tensors: Iterable[tuple[str, "Tensor"]]
+    stock: Callable[..., None], model: Any, tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
     """Takes a direct update under SGLang's or the checkpoint's names.
 
     Why: SGLang copies by parameter name, and our blocks have no `qkv_proj` or `o_proj`.
     Remove when: `_model_load_weights_direct` calls a method of the model.
     """
-    if not type(model).__module__.startswith("sglang_cohere.") or model.quant_config:
+    if not isinstance(model, ServedModel) or model.quant_config:
         stock(model, tensors)
     else:
         model.load_rank_weights(tensors)
@@ -57,12 +39,9 @@ def check_before_update(
     the first checkpoint, which undoes earlier updates.
     Remove when: `update_weights_from_disk` lets the model check the tensors first.
     """
-    from sglang.srt.configs.load_config import LoadConfig
-    from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
-
     model = updater.get_model()
     is_filtered = any(args[:1]) or kwargs.get("weight_name_filter")
-    if not type(model).__module__.startswith("sglang_cohere.") or is_filtered:
+    if not isinstance(model, ServedModel) or is_filtered:
         return stock(updater, model_path, load_format, *args, **kwargs)
     config = copy.copy(updater.model_config)
     config.model_path = model_path
