@@ -35,3 +35,10 @@ MMLU_DIR = Variable("SGLANG_COHERE_MMLU_DIR")
 ORIGINS = Variable("SGLANG_COHERE_ORIGINS")
 PACKED_CACHE = Variable("SGLANG_COHERE_PACKED_CACHE")
 PACKED_CACHE_GB = Variable("SGLANG_COHERE_PACKED_CACHE_GB")
+
+
+def check_switches() -> None:
+    """Lets a bad value stop the start, and not the first request that reads it."""
+    for variable in globals().values():
+        if isinstance(variable, Switch):
+            variable.is_on()

@@ -48,3 +48,8 @@ def test_model_with_rotary_global_layers_is_not_lifted_without_sglangs_switch(tm
 def test_launch_that_would_be_wrong_is_refused_before_loading(tmp_path, keys, flags, message):
     with pytest.raises(ValueError, match=message):
         resolve(write_config(tmp_path, {**SMALL, **keys}), *flags)
+
+
+def test_switch_with_a_value_that_means_nothing_stops_the_start(tmp_path):
+    with pytest.raises(ValueError, match="TRUST_CONTROL_TOKENS is 'no'"):
+        resolve(write_config(tmp_path, SMALL), env={"SGLANG_COHERE_TRUST_CONTROL_TOKENS": "no"})

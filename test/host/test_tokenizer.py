@@ -5,7 +5,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.host.launch.tokenizer import finish_tokenizer
-from support.chat import coheres_tokenizer_json
+from support.external.published import coheres_tokenizer
 from support.host.resolving import freed_bytes_after_tokenizer, in_fresh_process, tokenize
 from support.models import write_config
 
@@ -34,15 +34,15 @@ def test_digits_are_grouped_as_tokenizer_json_says(tmp_path, text):
     assert tokenize(path, text, plugin=False) != tokenizer.encode(text).ids
 
 
-def test_coheres_tokenizer_keeps_its_ids_and_one_bos(tmp_path, reference_data):
-    tokenizer = Tokenizer.from_buffer(coheres_tokenizer_json(reference_data))
+def test_coheres_tokenizer_keeps_its_ids_and_one_bos(tmp_path):
+    tokenizer = Tokenizer.from_str(coheres_tokenizer())
     text = "In 1987, café.\nAnswer:"
     expected = [5, *tokenizer.encode(text, add_special_tokens=False).ids]
     assert tokenize(save(tmp_path, tokenizer), text, plugin=True) == expected
 
 
-def test_loading_coheres_tokenizer_leaves_no_freed_memory_behind(tmp_path, reference_data):
-    path = str(save(tmp_path, Tokenizer.from_buffer(coheres_tokenizer_json(reference_data))))
+def test_loading_coheres_tokenizer_leaves_no_freed_memory_behind(tmp_path):
+    path = str(save(tmp_path, Tokenizer.from_str(coheres_tokenizer())))
     assert in_fresh_process(freed_bytes_after_tokenizer, path, plugin=True) < 30e6
     assert in_fresh_process(freed_bytes_after_tokenizer, path, plugin=False) > 100e6
 

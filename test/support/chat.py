@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gzip
 import http.server
 import json
 import threading
@@ -72,10 +71,6 @@ def named_command_3():
         n: text.replace("# System Preamble", f"# System Preamble ({n})")
         for n in ("default", "tool_use", "rag")
     }
-
-
-def coheres_tokenizer_json(data):
-    return gzip.decompress((data / "tokenizer" / "tokenizer.json.gz").read_bytes())
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from sglang_cohere import settings
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.attaching import require_attached
 from sglang_cohere.host.launch.devices import CPU_BACKEND, uses_our_kernels
@@ -46,6 +47,7 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
             "This checkpoint is an EAGLE head, which only drafts. Serve the model that it was made "
             "for, with --speculative-algorithm EAGLE and this as --speculative-draft-model-path."
         )
+    settings.check_switches()
     flags = resolving_view(server_args)
     backends = attention_backends_of(flags)
     Shard.of(spec, rank=0, ranks=flags.tp_size, expert_groups=flags.ep_size or 1)

@@ -38,8 +38,6 @@ def make_plan(derive: Callable[..., None], model_config: Any, requested: int | N
     if spec.rotary_sections:
         # SGLang looks for one rotary rule, and Compass has one for each kind of layer.
         model_config.model_is_mrope = True
-        rules = text.get("rope_scaling") or text["rope_parameters"]
-        model_config.hf_text_config.rope_parameters = rules
     derive(model_config, requested)
     # SGLang's own switch can lift the context too, and the rotary table must cover it.
     spec = _covering(spec, model_config.context_len)

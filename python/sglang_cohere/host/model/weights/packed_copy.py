@@ -41,11 +41,14 @@ class PackedCopy:
 
         Otherwise the entry stays claimed until `save`, so that other starts wait and do not pack.
         """
-        self._claim_entry()
         saved = self._entry.read()
-        if not _all_agree(self._runtime, saved is not None) or saved is None:
-            return None
-        self._claim.close()
+        if not _all_agree(self._runtime, saved is not None):
+            self._claim_entry()
+            saved = saved or self._entry.read()  # Another start may have packed it meanwhile.
+            if not _all_agree(self._runtime, saved is not None):
+                return None
+            self._claim.close()
+        assert saved
         self._restore(saved)
         logger.info("sglang-cohere maps the packed weights in %s", self._entry.folder)
         return saved["shapes"]
