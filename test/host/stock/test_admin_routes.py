@@ -9,9 +9,8 @@ import torch
 from support.host.stock import mended_at
 from support.host.stock_engine import Engine, SchedulerStoppedError
 
-_MANAGER = "managers.tokenizer_manager.TokenizerManager"
 _DISPATCHER = "managers.scheduler.Scheduler.init_request_dispatcher"
-_ACTIONS = ("start", "stop", "dump")
+_ROUTES = "entrypoints.http_server.app.routes"
 
 
 def update_from_bytes(folder, serialized):
@@ -33,14 +32,14 @@ def test_update_of_an_unknown_tensor_stops_the_scheduler(tmp_path):
         update_from_bytes(tmp_path, pickle.dumps([("unknown", torch.ones(1))]))
 
 
-@mended_at(*(f"{_MANAGER}.{action}_expert_distribution_record" for action in _ACTIONS))
-@pytest.mark.parametrize("action", _ACTIONS)
+@mended_at(_ROUTES)
+@pytest.mark.parametrize("action", ["start", "stop", "dump"])
 def test_record_of_experts_without_a_recorder_stops_the_scheduler(tmp_path, action):
     with pytest.raises(SchedulerStoppedError, match="expert_distribution_recorder_mode"):
         Engine(tmp_path).administer(f"/{action}_expert_distribution_record")
 
 
-@mended_at(f"{_MANAGER}.configure_logging")
+@mended_at(_ROUTES)
 def test_unknown_level_of_request_logging_fails_every_later_request(tmp_path):
     engine = Engine(tmp_path)
     assert engine.generate().is_success
@@ -48,7 +47,7 @@ def test_unknown_level_of_request_logging_fails_every_later_request(tmp_path):
     assert not engine.generate().is_success
 
 
-@mended_at(f"{_MANAGER}.start_profile")
+@mended_at(_ROUTES)
 def test_profile_by_stage_without_steps_stops_the_scheduler_later(tmp_path):
     engine = Engine(tmp_path)
     plan = {"activities": ["CPU"], "profile_by_stage": True, "output_dir": str(tmp_path)}
@@ -57,7 +56,7 @@ def test_profile_by_stage_without_steps_stops_the_scheduler_later(tmp_path):
         engine.generate()
 
 
-@mended_at(f"{_MANAGER}.start_profile")
+@mended_at(_ROUTES)
 def test_profile_into_a_file_stops_the_scheduler_later(tmp_path):
     engine = Engine(tmp_path)
     plan = {"activities": ["CPU"], "num_steps": 1, "output_dir": str(tmp_path / "config.json")}
@@ -66,7 +65,7 @@ def test_profile_into_a_file_stops_the_scheduler_later(tmp_path):
         engine.generate()
 
 
-@mended_at(f"{_MANAGER}.slow_down")
+@mended_at(_ROUTES)
 def test_huge_pause_stops_the_scheduler(tmp_path):
     engine = Engine(tmp_path)
     assert engine.administer("/slow_down", {"forward_sleep_time": 1e300}).is_success
@@ -74,7 +73,7 @@ def test_huge_pause_stops_the_scheduler(tmp_path):
         engine.generate()
 
 
-@mended_at(f"{_MANAGER}.release_memory_occupation")
+@mended_at("managers.tokenizer_manager.TokenizerManager.release_memory_occupation")
 def test_releasing_memory_on_a_cpu_stops_the_scheduler(tmp_path):
     with pytest.raises(SchedulerStoppedError, match=r"CUDA|NVIDIA"):
         Engine(tmp_path).administer("/release_memory_occupation", {})

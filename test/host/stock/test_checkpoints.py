@@ -18,7 +18,7 @@ def model_config(folder, config, **options):
 
 @mended_at("handle_model_source_paths")
 def test_error_does_not_say_where_a_config_is_broken(tmp_path):
-    (tmp_path / "config.json").write_text('{\n"model_type": "cohere2",\n}')
+    (tmp_path / "config.json").write_text('{\n"architectures": ["Cohere2ForCausalLM"],\n}')
     with pytest.raises(OSError, match="not a valid JSON") as error:
         resolved(tmp_path)
     assert "line 3" not in str(error.value)
@@ -86,7 +86,7 @@ def test_mlx_checkpoint_is_refused(tmp_path):
         model_config(tmp_path, {**TINY, "quantization": settings, "quantization_config": settings})
 
 
-@mended_at("handle_load_format")
+@mended_at("handle_other_validations")
 def test_bitsandbytes_checkpoint_does_not_get_its_loader(tmp_path):
     from sglang.srt.arg_groups.model_override_base import model_config_of
     from sglang.srt.configs.load_config import LoadConfig

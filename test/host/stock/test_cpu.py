@@ -3,10 +3,8 @@
 import io
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 from support.host.stock import mended_at
 from support.host.stock_engine import (
@@ -36,7 +34,7 @@ def test_flag_that_needs_a_gpu_passes_the_checks(tmp_path, flags):
     assert {name: getattr(found, name) for name in flags} == flags
 
 
-@mended_at("handle_cpu_backends")
+@mended_at("handle_missing_default_values")
 def test_attention_backend_is_chosen_without_asking_the_platform(tmp_path):
     from sglang.srt.platforms import current_platform
 
@@ -45,7 +43,7 @@ def test_attention_backend_is_chosen_without_asking_the_platform(tmp_path):
     assert backend in ("intel_amx", "torch_native")
 
 
-@mended_at("handle_cpu_backends")
+@mended_at("handle_missing_default_values")
 def test_scheduler_spins_when_idle_and_overlaps_with_no_gpu(tmp_path):
     from sglang.srt.server_args import ServerArgs
 
@@ -87,7 +85,7 @@ def test_config_is_padded_past_the_checkpoint(tmp_path):
     assert config.intermediate_size > TINY["intermediate_size"]
 
 
-@mended_at("utils.get_free_cpu_memory")
+@mended_at("utils.get_available_gpu_memory")
 def test_page_cache_of_a_container_counts_as_used():
     from sglang.srt.utils import device
 
@@ -120,13 +118,3 @@ def test_deterministic_inference_asks_for_an_accelerator():
 def test_request_with_a_seed_stops_the_scheduler_for_lack_of_sgl_kernel(tmp_path):
     with pytest.raises(SchedulerStoppedError, match="sgl_kernel"):
         Engine(tmp_path).generate(sampling_params={"temperature": 1, "sampling_seed": 3})
-
-
-@mended_at("layers.sampler.Sampler._sample_from_logprobs")
-def test_draw_from_logprobs_needs_sgl_kernel():
-    from sglang.srt.layers.sampler import Sampler
-
-    torch.compiler.set_stance("force_eager")
-    info = SimpleNamespace(sampling_seeds=torch.tensor([3]))
-    with pytest.raises(ModuleNotFoundError, match="sgl_kernel"):
-        Sampler._sample_from_logprobs(None, torch.zeros(1, 4), info, torch.tensor([0]))

@@ -1,14 +1,26 @@
 """Speculative decoding."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 from support.host.stock import mended_at
-from support.host.stock_engine import Engine, NeedsGpuError, forbid_triton
+from support.host.stock_engine import Engine, NeedsGpuError, forbid_triton, resolved
 from support.models import write_config
 
-_SCHEDULER = "managers.scheduler.Scheduler"
+_IMPORT_FROM_A_PLATFORM = """
+from sglang.srt import platforms
+
+def make_platform():
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+    return platforms.SRTPlatform()
+
+platforms._resolve_platform = make_platform
+import sglang.launch_server
+"""
 
 
 @mended_at("handle_speculative_decoding")
@@ -56,7 +68,7 @@ def test_ngram_drafts_branch_at_a_breadth_of_one():
     assert {3, 7} <= set(tokens[depths == 1])
 
 
-@mended_at(f"{_SCHEDULER}._handle_generate_request", f"{_SCHEDULER}.init_req_max_new_tokens")
+@mended_at("handle_speculative_decoding")
 def test_min_p_is_refused_beside_a_built_in_algorithms_drafts(tmp_path):
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
@@ -68,7 +80,7 @@ def test_min_p_is_refused_beside_a_built_in_algorithms_drafts(tmp_path):
     assert "min_p is not supported with NGRAM" in reply.text
 
 
-@mended_at("model_executor.forward_batch_info.ForwardBatch.init_new")
+@mended_at("sampling.sampling_params_pool._any_row_with_seed")
 def test_seed_is_dropped_beside_drafts(tmp_path):
     from sglang.srt.runtime_context import get_spec
 
@@ -97,3 +109,20 @@ def test_slots_of_drafts_are_recorded_by_a_triton_kernel():
     row, start, end = torch.tensor([[0], [1], [3]])
     with pytest.raises(NeedsGpuError):
         assign_req_to_token_pool_func(row, table, start, end, torch.tensor([7, 8]), 1)
+
+
+@mended_at("arg_groups.lora_hook.check_lora_speculative_compatibility")
+def test_lora_is_refused_beside_a_plugins_algorithm(tmp_path):
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    SpeculativeAlgorithm.register("OWN", supports_overlap=True)(lambda _: object)
+    lora = {"enable_lora": True, "max_lora_rank": 4, "lora_target_modules": ["o_proj"]}
+    with pytest.raises(ValueError, match=r"LoRA is only compatible with .* not OWN"):
+        resolved(tmp_path, speculative_algorithm="OWN", **lora)
+
+
+@pytest.mark.slow  # It imports SGLang anew.
+@mended_at("speculative.spec_info.SpeculativeAlgorithm.from_string")
+def test_algorithms_cannot_be_imported_while_the_platform_is_made():
+    command = [sys.executable, "-c", _IMPORT_FROM_A_PLATFORM]
+    assert "circular import" in subprocess.run(command, capture_output=True, text=True).stderr

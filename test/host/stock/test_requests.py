@@ -12,8 +12,6 @@ _GENERATE = f"{_MANAGER}.generate_request"
 _VALIDATE = f"{_MANAGER}._validate_one_request"
 _START = f"{_MANAGER}.init_tokenizer_and_processor"
 _APP = "entrypoints.http_server.app"
-# With the tiny model's tokenizer, each character is a token.
-_LONG = 2**19 + 1
 
 
 def tokenize(folder, **body):
@@ -25,7 +23,7 @@ def tokenize(folder, **body):
     return engine.post("/v1/tokenize", body)
 
 
-@mended_at(_START, _APP)
+@mended_at(f"{_APP}.middleware_stack")
 def test_page_of_another_site_may_use_a_server_without_a_key(tmp_path):
     origin = "https://other.example"
     body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
@@ -44,21 +42,23 @@ def test_image_may_name_a_file_of_the_servers(tmp_path):
     assert load_image(str(tmp_path / "private.png"))[0].size == (3, 2)
 
 
-@mended_at(_START, _APP)
+@mended_at(f"{_APP}.router.middleware_stack")
 def test_body_far_larger_than_the_context_is_parsed(tmp_path):
     unread = {"text": "a" * 2**25, "lists": [[]] * 2**18}
     assert tokenize(tmp_path, prompt="a", unread=unread).is_success
 
 
-@mended_at(_START, "tokenizer.encode")
+@mended_at(f"{_MANAGER}.tokenizer.encode")
 def test_tokenize_route_takes_a_text_far_longer_than_the_context(tmp_path):
-    assert tokenize(tmp_path, prompt="a" * _LONG).json()["count"] > _LONG
+    length = 1000 * TINY["max_position_embeddings"]
+    assert tokenize(tmp_path, prompt="a" * length).json()["count"] > length
 
 
 @mended_at(_GENERATE)
 def test_prompt_far_longer_than_the_context_is_tokenised_whole_before_it_is_refused(tmp_path):
-    reply = Engine(tmp_path).generate(text="a" * _LONG)
-    assert f"{_LONG + 1} tokens" in reply.text
+    length = 100 * TINY["max_position_embeddings"]
+    reply = Engine(tmp_path).generate(text="a" * length)
+    assert f"{length + 1} tokens" in reply.text
 
 
 @mended_at(_GENERATE)

@@ -10,7 +10,7 @@ from support.host.stock import mended_at
 from support.host.stock_engine import TINY, Engine
 from support.models import write_config
 
-_FIXES = "hf_transformers.tokenizer._fix_v5_tokenizer_components"
+_FIXES = "hf_transformers.tokenizer._apply_post_load_fixes"
 _NUMBER = "90817263"
 
 
@@ -51,7 +51,7 @@ def test_accent_of_an_added_token_is_garbled(tmp_path):
     assert tokenizer.decode(tokenizer.convert_tokens_to_ids(["Zürich"])) == "Z\ufffdrich"
 
 
-@mended_at("hf_transformers.tokenizer._apply_post_load_fixes")
+@mended_at(_FIXES)
 def test_freed_memory_stays_in_the_process_after_a_tokenizer_is_loaded(tmp_path):
     # As after parsing a large vocabulary, the freed blocks lie between some that are in use.
     blocks = [b"x" * size for size in [2**15] * 2**11]

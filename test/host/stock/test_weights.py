@@ -52,7 +52,7 @@ def test_model_is_given_its_tensors_and_not_their_files(tmp_path):
     assert inspect.isgenerator(tensors)
 
 
-@mended_at("model_loader.loader.get_model_loader", f"{_LOADER}._get_weights_iterator")
+@mended_at("model_loader.loader.get_model_loader")
 def test_sharded_state_is_copied_by_name_without_asking_the_model(tmp_path):
     from sglang.srt.model_loader import loader
 
