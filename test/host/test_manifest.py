@@ -11,6 +11,7 @@ import sglang_cohere
 from sglang_cohere.host import manifest
 from support.host.manifest import GROUPS, HOOKS, PRIVATE_NAMES, inspect_every_hook
 from support.host.resolving import in_fresh_process
+from support.host.stock import targets_with_a_test
 
 ROOT = Path(sglang_cohere.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
@@ -73,6 +74,11 @@ def test_patch_says_why_it_exists_and_when_it_can_go(hook):
     assert re.search(
         r"Why:.+Remove when:.+", ast.get_docstring(nodes[name.partition(".")[0]]), re.S
     )
+
+
+def test_each_hook_has_a_test_of_the_fault_that_it_mends():
+    targets = {hook.target.split("(")[0] for hook in HOOKS if not hook.function.startswith("chat.")}
+    assert targets == targets_with_a_test()
 
 
 def test_private_names_in_the_manifest_are_those_that_we_use():

@@ -129,8 +129,6 @@ LORA = (
          "(self, lora_ref, tensors, config_dict)", "scheduler.lora:load_from_tensors"),
     Hook("before", "lora.lora.LoRAAdapter._normalize_weights(self)",
          "scheduler.lora:check_adapter"),
-    Hook("before", "lora.mem_pool.LoRAMemoryPool.load_lora_weight_to_buffer(self, uid, buffer_id)",
-         "scheduler.lora:clear_vocabulary_slot"),
     Hook("around", "lora.layers.ParallelLMHeadWithLoRA.forward(self, hidden_states)",
          "scheduler.lora:multiply_quantised_head"),
     Hook("around", f"{_SCHEDULER}._run_lora_update(self)", "scheduler.lora:survive_refusal"),

@@ -16,6 +16,6 @@ def keep_every_seed(has_seed: Any, _top_ks: Any) -> bool:
 def keep_pytorchs_operations(_runner: Any) -> None:
     """Changes nothing: our products give the same bits in any batch already.
 
-    Why: deterministic inference puts Triton kernels in the place of PyTorch's.
+    Why: SGLang's deterministic inference swaps in Triton kernels, and fails without a GPU.
     Remove when: `maybe_enable_batch_invariant_mode` asks the platform.
     """

@@ -16,8 +16,8 @@ def guard_generation(
     """Checks a request as it arrives, and its results as they leave.
 
     Why:
-    - A large `n`, a huge text or millions of logprobs stall every other request, and a misshapen
-      field stops the scheduler or gets a 500.
+    - Many prompts times `n`, a huge text or millions of logprobs stall every other request. A
+      misshapen field stops the scheduler or gets a 500.
     - A small schema or pattern can keep every core busy for hours, also after a hang-up.
     - Numbers that are not finite reach the client as null scores, and a grammar that allows no
       token as a 500.

@@ -9,7 +9,7 @@ from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS, is_ours
 def choose_processor(stock: Callable[..., Any], hf_config: Any, model_config: Any = None) -> Any:
     """Gives our vision classes our image processor.
 
-    Why: SGLang has none for Aya Vision, and its other one ignores EXIF and `detail`.
+    Why: SGLang has none for Aya Vision, and its other one ignores `detail`.
     Remove when: SGLang has an entry-point group for processors.
     """
     from sglang.srt.runtime_context import get_model

@@ -61,7 +61,7 @@ def keep_adaptable(names: set[str], model: Any) -> set[str]:
     """Narrows "all" to the modules that take adapters.
 
     Why: SGLang also finds a vision tower's layers and the experts, and then stops the start.
-    Remove when: `auto_detect_lora_target_modules` asks the model.
+    Remove when: a model can rule modules out.
     """
     mlp = () if model.spec.experts else ("gate_up_proj", "down_proj")
     return names & {"qkv_proj", "o_proj", "embed_tokens", "lm_head", *mlp}
@@ -70,8 +70,8 @@ def keep_adaptable(names: set[str], model: Any) -> set[str]:
 def check_adapter(adapter: Any) -> None:
     """Refuses an adapter that does not fit while it loads, and completes one that does.
 
-    Why: a wrong shape, or v without q, stops the scheduler at the first request. rsLoRA's
-    scaling, per-module ranks and a changed embedding are ignored.
+    Why: a wrong shape stops the scheduler at the first request. v without q, rsLoRA's scaling,
+    per-module ranks and a changed embedding are ignored.
     Remove when: `LoRAAdapter` checks its tensors and reads those keys.
     """
     adapter.scaling = scaling_of(adapter.config.hf_config)
@@ -119,17 +119,6 @@ def survive_refusal(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         if not is_refusal or get_parallel().nnodes > 1:
             raise
         return LoRAUpdateOutput(success=False, error_message=str(error))
-
-
-def clear_vocabulary_slot(pool: Any, uid: str | None, slot: int, *_: Any, **__: Any) -> None:
-    """Zeroes what the slot's last adapter had for the embedding and the head.
-
-    Why: an adapter of only one of the two keeps the other's from its predecessor.
-    Remove when: `load_lora_weight_to_buffer` always clears both.
-    """
-    for buffers in (pool.embedding_B_buffer, pool.lm_head_B_buffer):
-        for buffer in buffers.values():
-            buffer[slot].zero_()
 
 
 def multiply_quantised_head(stock: Callable[..., Tensor], head: Any, x: Tensor) -> Tensor:

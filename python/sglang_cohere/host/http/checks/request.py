@@ -49,9 +49,8 @@ def check_batch(manager: Any, obj: Any) -> None:
 def check_request(manager: Any, request: Any, token_ids: list[int] | None, **_: Any) -> None:
     """Checks one prompt and its settings against the model's sizes, and keeps a single BOS.
 
-    Why: an empty prompt, an id past the vocabulary, a misshapen embedding and some settings stop
-    the scheduler, and a negative id reads another token. Text that starts with a BOS gets a
-    second, and the model was never trained on two.
+    Why: an empty text, an id outside the vocabulary, a misshapen embedding and some settings stop
+    the scheduler. Text that starts with a BOS gets a second, and the model never saw two.
     Remove when: `_validate_one_request` checks these, and SGLang adds no second BOS.
     """
     config = manager.model_config
