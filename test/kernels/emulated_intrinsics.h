@@ -48,8 +48,10 @@ inline Words look_up(Words table, Words indices) {
 inline Shorts bytes_as_shorts(Bytes bytes) { return __builtin_convertvector(bytes, Shorts); }
 inline Ints bytes_as_ints(Bytes bytes) { return __builtin_convertvector(bytes, Ints); }
 
-inline Words add_halves(Words halves) {
-  return add_short_pairs(halves, Words{} + 0x10001, Words{});
+inline void finish_here(Floats&, Floats&) {}
+
+inline Words add_halves(Words halves, Words factors = Words{} + 0x10001) {
+  return add_short_pairs(halves, factors, Words{});
 }
 
 // The same operation in its other encoding.

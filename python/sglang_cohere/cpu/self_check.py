@@ -26,6 +26,11 @@ _CODINGS = {
     "a fine table": Coding(4, table=tuple(level**3 + 0.3 for level in range(-8, 8))),
     "fp8": Coding(8, is_fp8=True),
 }
+_SUPER_BLOCKS = (
+    ("Q4_K", Coding(4), 32),
+    ("Q5_K", Coding(5), 32),
+    ("Q6_K", Coding.symmetric(6), 16),
+)
 
 
 def check_against(library: Library, trusted: Library) -> str | None:
@@ -46,7 +51,7 @@ def _comparisons(library: Library, trusted: Library) -> Iterator[tuple[str, Tens
     generator = torch.Generator().manual_seed(0)
     for name, matrix in _coded_matrices(library, generator):
         for tokens in (1, 29):
-            x = _normal(generator, tokens, 150)
+            x = _normal(generator, tokens, matrix.inputs)
             out = _empty(tokens, 70)
             matrix.multiply(x, {"y": out})
             expected = x @ matrix.read(torch.arange(70)).T
@@ -67,6 +72,15 @@ def _coded_matrices(
         matrix.write_codes(0, codes.masked_fill(codes % 128 == _FP8_NAN, 0))
         matrix.scales = [matrix.new_table(torch.float16, 32)]
         matrix.scales[0].write(0, _normal(generator, 70, 5))
+        yield name, matrix
+    for name, coding, group in _SUPER_BLOCKS:
+        matrix = CodedMatrix(library, 256, {"y": Part(70)}, coding, group)
+        codes = torch.randint(2**coding.bits, (70, 256), generator=generator, dtype=torch.uint8)
+        matrix.write_codes(0, codes)
+        matrix.scales = [matrix.new_table(torch.int8, group), matrix.new_table(torch.float16, 256)]
+        matrix.scales[0].write(0, 20 * _normal(generator, 70, 256 // group))
+        matrix.scales[1].write(0, _normal(generator, 70, 1))
+        matrix.offsets = [] if coding.zero else matrix.scales
         yield name, matrix
 
 

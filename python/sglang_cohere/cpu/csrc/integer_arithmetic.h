@@ -172,13 +172,7 @@ class IntegerArithmetic {
   }
 
   static SC_INLINE Run round_run(const float* values, int64_t length, Operand* operands) {
-    Floats peaks = {}, zero_or_nan = {};
-    for (int64_t i = 0; i < length; i += kLanes) {
-      peaks = max(peaks, abs(load(values + i)));
-      zero_or_nan = multiply_add(load(values + i), Floats{}, zero_or_nan);
-    }
-    // The floor keeps the inverse finite.
-    const float peak = std::max(max_lane(peaks), 1e-30f);
+    const auto [peak, scale] = rounding_of(values, length);
     int32_t codes[Format::kMaxRun];
     Ints sums = {};
     for (int64_t i = 0; i < length; i += kLanes) {
@@ -194,7 +188,6 @@ class IntegerArithmetic {
     int halves[2] = {};
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) halves[lane / 2 % 2] += sums[lane];
-    const float scale = peak / 127 + sum_lanes(zero_or_nan);
     return {scale, bits_as<float>(Format::start(halves[0], halves[1])),
             scale * (halves[0] + halves[1])};
   }

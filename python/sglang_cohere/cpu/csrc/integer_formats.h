@@ -8,13 +8,26 @@
 // The low bits of each line's bytes hold four inputs. The bits above them, taken line by line
 // from the lowest, hold the step's remaining inputs.
 //
-// Inputs are rounded to -127..127, with a scale for each run. A run's sums are exact, so all
-// instruction sets agree. They begin at `start`, which cancels the codes' zero.
+// Inputs are rounded to -127..127, with a scale for each run. A run's sums are exact. They begin at
+// `start`, which cancels the codes' zero.
 #pragma once
 
 #include <numeric>
 
 #include "factors.h"
+
+// The largest magnitude in a run of inputs, and the step of their codes. The step is NaN if an
+// input is not finite.
+SC_INLINE std::pair<float, float> rounding_of(const float* values, int64_t length) {
+  Floats peaks = {}, zero_or_nan = {};
+  for (int64_t i = 0; i < length; i += kLanes) {
+    peaks = max(peaks, abs(load(values + i)));
+    zero_or_nan = multiply_add(load(values + i), Floats{}, zero_or_nan);
+  }
+  // The floor keeps the inverse finite.
+  const float peak = std::max(max_lane(peaks), 1e-30f);
+  return {peak, peak / 127 + sum_lanes(zero_or_nan)};
+}
 
 // `unpack` is `Crowded` where the sums leave no register for a mask.
 struct IntegerFormat {

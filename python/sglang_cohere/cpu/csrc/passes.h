@@ -22,6 +22,20 @@ SC_INLINE void with_format(Dtype dtype, Body body) {
   body(Float32Format{});
 }
 
+// The format whose arithmetic multiplies this matrix fastest.
+template <class Body>
+SC_INLINE void with_product_format(const Packed& matrix, Body body) {
+#ifdef SC_IS_PLAIN_AVX2
+  if (matrix.dtype == kInt4 && SuperBlockFormat<4>::fits(matrix))
+    return body(SuperBlockFormat<4>{});
+  if (matrix.dtype == kInt5 && SuperBlockFormat<5>::fits(matrix))
+    return body(SuperBlockFormat<5>{});
+  if (matrix.dtype == kInt6 && SuperBlockFormat<6>::fits(matrix))
+    return body(SuperBlockFormat<6>{});
+#endif
+  with_format(matrix.dtype, body);
+}
+
 class Passes {
  public:
   explicit Passes(int threads) : threads_(threads) {}
@@ -29,7 +43,7 @@ class Passes {
   // The arguments must last until `run`. `sharing` is about how many passes will run together.
   void add(const Rows& x, TokenRows rows, const Norm& norm, const Packed& matrix,
            const Section* sections, int64_t section_count, int64_t sharing = 1) {
-    with_format(matrix.dtype, [&](auto format) {
+    with_product_format(matrix, [&](auto format) {
       passes_.push_back(std::make_unique<Product<decltype(format)>>(
           x, rows, norm, matrix, sections, section_count, ceil_div(threads_, sharing)));
     });

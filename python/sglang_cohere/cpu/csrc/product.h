@@ -12,6 +12,16 @@
 #include "integer_stretch.h"
 #include "norm.h"
 
+// Measured on Zen 3. The other instruction sets multiply these formats as they do any integers.
+#if SC_LANES == 8 && !defined(SC_HAS_BYTE_DOT)
+#define SC_IS_PLAIN_AVX2
+#include "super_blocks.h"
+#else
+#include "super_block_format.h"
+template <class Format>
+class SuperBlocks;
+#endif
+
 // A block's operands (2 KB a token) and sums (1 KB) should fit the second-level cache. Measured
 // on Zen 5, which has 1 MB like most CPUs with AVX-512, and on Zen 3, which has half that.
 constexpr int64_t kBlockTokens = kLanes == 16 ? 192 : 96;
@@ -32,7 +42,7 @@ constexpr bool kHasOneStream =
     kLanes == 16 && (std::is_same_v<Format, Int4Format> || std::is_same_v<Format, Int8Format>);
 constexpr int64_t kOneStreamAheadBytes = 4096;
 // Measured on Zen 3, where 8-bit weights gain nothing.
-#if SC_LANES == 8 && !defined(SC_HAS_BYTE_DOT)
+#ifdef SC_IS_PLAIN_AVX2
 template <class Format>
 constexpr bool kUnpacksOnce = kIsInteger<Format> && !std::is_same_v<Format, Int8Format>;
 #else
@@ -48,6 +58,8 @@ inline bool can_spare_caches() {
   return false;
 #endif
 }
+// The operands of this many tokens fit the second-level cache whole.
+constexpr int64_t kStraightTokens = 16;
 // Bounds the staged operands of a long prompt.
 constexpr int64_t kPassTokens = 4 * kBlockTokens;
 
@@ -89,7 +101,8 @@ class Product final : public Pass {
         steps_(ceil_div(matrix.group ? matrix.inputs : x.columns, Format::kStepInputs)),
         depth_blocks_(ceil_div(steps_, kBlockSteps)),
         blocks_(ceil_div(rows.count, kBlockTokens)) {
-    takes_long_runs = kLongRunsPay && rows.count == 1;
+    takes_long_runs =
+        kHasSuperBlocks<Format> ? rows.count <= kStraightTokens : kLongRunsPay && rows.count == 1;
     groups_ = split(sections, section_count, threads);
     tokens = rows.count;
     tasks = groups_.size() * blocks_;
@@ -109,9 +122,14 @@ class Product final : public Pass {
       values = gathered;
     }
     if (matrix_.input_scales) spread_outliers(matrix_, values, inputs);
-    for (int64_t block = 0; block < depth_blocks_; ++block)
-      Arithmetic::stage(matrix_, values + block * kBlockInputs,
-                        steps_in(block) * Format::kStepInputs, operands(block, token));
+    for (int64_t block = 0; block < depth_blocks_; ++block, values += kBlockInputs) {
+      const int64_t count = steps_in(block) * Format::kStepInputs;
+      if constexpr (kHasSuperBlocks<Format>) {
+        Arithmetic::stage(values, count, operands(block, token), tokens == 1);
+      } else {
+        Arithmetic::stage(matrix_, values, count, operands(block, token));
+      }
+    }
   }
 
   void run_task(int64_t task, float* own) const override {
@@ -119,7 +137,9 @@ class Product final : public Pass {
     const int64_t first = task % blocks_ * tokens / blocks_;
     const int64_t count = (task % blocks_ + 1) * tokens / blocks_ - first;
     const Sums sums{own, (count + 1) * kPanelWidth};
-    if (count <= kStreamTokens) {
+    if constexpr (kHasSuperBlocks<Format>) {
+      by_super_blocks(group, first, count, sums);
+    } else if (count <= kStreamTokens) {
       stream(group, first, count, sums);
     } else {
       reuse(group, first, count, sums);
@@ -128,9 +148,11 @@ class Product final : public Pass {
   }
 
  private:
-  using Arithmetic = std::conditional_t<kIsInteger<Format>, IntegerArithmetic<Format>,
-                                        std::conditional_t<std::is_same_v<Format, Fp8Format>,
-                                                           Fp8Arithmetic, FloatArithmetic<Format>>>;
+  using Integers =
+      std::conditional_t<kHasSuperBlocks<Format>, SuperBlocks<Format>, IntegerArithmetic<Format>>;
+  using Reals =
+      std::conditional_t<std::is_same_v<Format, Fp8Format>, Fp8Arithmetic, FloatArithmetic<Format>>;
+  using Arithmetic = std::conditional_t<kIsInteger<Format>, Integers, Reals>;
   // Steps of more than a cache line are fetched a line at a time.
   static constexpr int64_t kFetchBytes = std::min<int64_t>(Format::kStepBytes, kCacheLine);
   static constexpr int64_t kOperandStride = Arithmetic::kRowWords;
@@ -174,6 +196,21 @@ class Product final : public Pass {
 
   int64_t steps_in(int64_t depth_block) const {
     return std::min(kBlockSteps, steps_ - depth_block * kBlockSteps);
+  }
+
+  // A few tokens read the sections in the order of memory, so that fetching never starts anew.
+  void by_super_blocks(const PanelGroup& group, int64_t first, int64_t tokens, Sums sums) const {
+    auto multiply = [&](int64_t block, int64_t panel, const Slice& weights, const char* next) {
+      Arithmetic::multiply(matrix_, operands(block, first), tokens, rows_.count == 1,
+                           can_spare_caches(), weights, sums.from(panel, 0), next);
+    };
+    if (!takes_long_runs) return for_each_slice<kSectionPanels>(group, multiply);
+    for (int64_t panel = 0; panel < group.count; panel += kSectionPanels)
+      for (int64_t block = 0; block < depth_blocks_; ++block) {
+        const bool is_last = block + 1 == depth_blocks_;
+        const Slice next = slice(group, panel + is_last * kSectionPanels, is_last ? 0 : block + 1);
+        multiply(block, panel, slice(group, panel, block), next.panels.data);
+      }
   }
 
   // Few tokens: memory sets the pace, so read several panels at once, each from end to end.

@@ -95,10 +95,13 @@ SC_INLINE Ints bytes_as_ints(const Bytes& bytes) {
   return ints;
 }
 
-// Adds each lane's two signed halves.
-SC_INLINE Words add_halves(Words halves) {
+// Makes the compiler have these in registers, and start no later load before.
+SC_INLINE void finish_here(Floats& a, Floats& b) { asm volatile("" : "+v"(a), "+v"(b)::"memory"); }
+
+// Adds each lane's two signed halves, each times that half of `factors`.
+SC_INLINE Words add_halves(Words halves, Words factors = Words{} + 0x00010001) {
   Words sums;
-  asm volatile("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(halves), "vm"(Words{} + 0x00010001));
+  asm volatile("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(halves), "vm"(factors));
   return sums;
 }
 #endif
