@@ -2,7 +2,7 @@
 
 import ctypes
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from sglang_cohere.weights.text_files import read_object
 _FILE = "model.gguf"
 _TILE_ROWS = 250
 _FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
-_Stored = tuple[str, np.ndarray, gguf.GGMLQuantizationType]
+StoredTensor = tuple[str, np.ndarray, gguf.GGMLQuantizationType]
 
 
 def ensure_gguf(checkpoint: Path, kind: str, architecture: str | None = None) -> Path:
@@ -32,7 +32,7 @@ def ensure_gguf(checkpoint: Path, kind: str, architecture: str | None = None) ->
         with new_folder(folder) as staging:
             if kind in _FLOAT_DTYPES:
                 tensors = _converted(checkpoint, kind)
-                _write(staging / _FILE, _config(checkpoint), tensors, architecture)
+                write_gguf(staging / _FILE, _config(checkpoint), tensors, architecture)
             else:
                 quantise(ensure_gguf(checkpoint, "F16", architecture), staging / _FILE, kind)
     return folder / _FILE
@@ -44,7 +44,7 @@ def ensure_repeated_gguf(checkpoint: Path, part: Path, kind: str) -> Path:
     config = _config(checkpoint)
     small = _config(part)
 
-    def tensors() -> Iterator[_Stored]:
+    def tensors() -> Iterator[StoredTensor]:
         for tensor in gguf.GGUFReader(ensure_gguf(part, kind)).tensors:
             data = tensor.data
             if data.ndim == 2 and not tensor.name.startswith("blk."):
@@ -54,7 +54,7 @@ def ensure_repeated_gguf(checkpoint: Path, part: Path, kind: str) -> Path:
 
     if not folder.exists():
         with new_folder(folder) as staging:
-            _write(staging / _FILE, config, tensors())
+            write_gguf(staging / _FILE, config, tensors())
     return folder / _FILE
 
 
@@ -67,13 +67,13 @@ def ensure_tiled_gguf(checkpoint: Path, kind: str, layers: int) -> Path:
     config = {**small, "num_hidden_layers": layers}
     rows = {}
 
-    def cut() -> Iterator[_Stored]:
+    def cut() -> Iterator[StoredTensor]:
         for first_name, data, stored in _converted(checkpoint, "F16"):
             for name in _repeated_names(first_name, small, layers):
                 rows[name] = len(data)
                 yield name, data[:_TILE_ROWS].copy() if data.ndim == 2 else data, stored
 
-    def tiled(file: Path) -> Iterator[_Stored]:
+    def tiled(file: Path) -> Iterator[StoredTensor]:
         for tensor in gguf.GGUFReader(file).tensors:
             data = tensor.data
             if data.ndim == 2:
@@ -81,9 +81,9 @@ def ensure_tiled_gguf(checkpoint: Path, kind: str, layers: int) -> Path:
             yield tensor.name, data, tensor.tensor_type
 
     with new_folder(folder) as staging, tempfile.TemporaryDirectory() as scratch:
-        _write(source := Path(scratch, "source.gguf"), config, cut())
+        write_gguf(source := Path(scratch, "source.gguf"), config, cut())
         quantise(source, rounded := Path(scratch, "rounded.gguf"), kind)
-        _write(staging / _FILE, config, tiled(rounded))
+        write_gguf(staging / _FILE, config, tiled(rounded))
     return folder / _FILE
 
 
@@ -103,7 +103,7 @@ def _config(checkpoint: Path) -> dict[str, Any]:
     return read_object(checkpoint / "config.json")
 
 
-def _converted(checkpoint: Path, kind: str) -> Iterator[_Stored]:
+def _converted(checkpoint: Path, kind: str) -> Iterator[StoredTensor]:
     config = _config(checkpoint)
     is_llama = config["model_type"] == "llama"
     architecture = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.COHERE2
@@ -140,11 +140,15 @@ def _head_dim(config: dict[str, Any]) -> int:
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
-def _write(
-    file: Path, config: dict[str, Any], tensors: Iterable[_Stored], architecture: str | None = None
+def write_gguf(
+    file: Path,
+    config: dict[str, Any],
+    tensors: Iterable[StoredTensor],
+    architecture: str | None = None,
+    add_tokenizer: Callable[[Any], None] = lambda writer: writer.add_tokenizer_model("none"),
 ) -> None:
     writer = gguf.GGUFWriter(file, architecture or config["model_type"].replace("_", ""))
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])

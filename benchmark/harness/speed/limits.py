@@ -86,7 +86,7 @@ def measure_limits() -> Limits:
     if torch.cpu._is_amx_tile_supported():  # Only PyTorch's products reach those multipliers.
         flops = max(flops, _matrix_rate(torch.bfloat16))
         integer_operations = max(integer_operations, _matrix_rate(torch.int8))
-    return Limits(_read_bandwidth(), flops, integer_operations)
+    return Limits(read_bandwidth(), flops, integer_operations)
 
 
 def _peak_rate(loop: str) -> float:
@@ -96,7 +96,7 @@ def _peak_rate(loop: str) -> float:
     return work() / _least_seconds(work, tries=20)
 
 
-def _read_bandwidth() -> float:
+def read_bandwidth() -> float:
     memory = _probe_memory()
     start = ctypes.c_void_p(memory.data_ptr())
     lines = ctypes.c_int64(_PROBE_BYTES // 64)
