@@ -2,9 +2,10 @@ import json
 
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer
 
 from sglang_cohere.evals.random_model import SMALL
-from sglang_cohere.host.launch.tokenizer import finish_tokenizer
+from sglang_cohere.host.launch.tokenizer import load_tokenizer
 from support.external.published import coheres_tokenizer
 from support.host.resolving import freed_bytes_after_tokenizer, in_fresh_process, tokenize
 from support.models import write_config
@@ -52,5 +53,20 @@ def test_tokenizer_json_that_cannot_be_fetched_is_an_error(monkeypatch):
         raise PermissionError("the cache cannot be read")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    members = {"name_or_path": "some/model", "__init__": lambda *_: None}
     with pytest.raises(PermissionError):
-        finish_tokenizer(type("CohereTokenizer", (), {})(), None, "some/model")
+        load_tokenizer(type("CohereTokenizer", (), members), "some/model")
+
+
+def test_tokenizer_is_parsed_once_until_its_files_change(tmp_path):
+    def save_words(*words):
+        vocabulary = {word: index for index, word in enumerate((BOS, *words))}
+        return str(save(tmp_path, Tokenizer(models.BPE(vocabulary, []))))
+
+    path = save_words("a", "b")
+    first, second = (load_tokenizer(AutoTokenizer.from_pretrained, path) for _ in range(2))
+    assert first.backend_tokenizer is second.backend_tokenizer
+    first.chat_template = "changed"
+    assert second.chat_template is None
+    edited = load_tokenizer(AutoTokenizer.from_pretrained, save_words("b", "a"))
+    assert (first.convert_tokens_to_ids("a"), edited.convert_tokens_to_ids("a")) == (1, 2)

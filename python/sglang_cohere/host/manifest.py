@@ -71,8 +71,8 @@ EVERY_LAUNCH = (
          "launch.quantization:choose_quantization"),
     Hook("after", "arg_groups.model_override_base.get_default_attn_backend"
          "(server_args, use_mla_backend, model_config)", "launch.arguments:avoid_aiter"),
-    Hook("after", "hf_transformers.tokenizer._apply_post_load_fixes"
-         "(tokenizer, tokenizer_name, revision)", "launch.tokenizer:finish_tokenizer"),
+    Hook("around", "hf_transformers.tokenizer.get_tokenizer(tokenizer_name)",
+         "launch.tokenizer:load_tokenizer"),
     Hook("around", "model_loader.utils.get_model_architecture(model_config)",
          "model.registry:choose_model"),
     Hook("around", "model_loader.loader.get_model_loader(load_config, model_config)",
@@ -203,6 +203,7 @@ PRIVATE_NAMES = {
     "entrypoints.openai.protocol": ["_format_add_generation_prompt"],
     "entrypoints.openai.serving_chat": ["_effective_tools", "_validate_request"],
     "entrypoints.openai.serving_responses": ["_output_items"],
+    "hf_transformers.tokenizer": ["_apply_post_load_fixes"],
     "lora.layers": ["_get_lm_head_batch_info"],
     "managers.scheduler": ["_request_dispatcher"],
     "model_executor.pool_configurator": [

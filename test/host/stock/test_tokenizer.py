@@ -10,7 +10,7 @@ from support.host.stock import mended_at
 from support.host.stock_engine import TINY, Engine
 from support.models import write_config
 
-_FIXES = "hf_transformers.tokenizer._apply_post_load_fixes"
+_FIXES = "hf_transformers.tokenizer.get_tokenizer"
 _NUMBER = "90817263"
 
 

@@ -1,4 +1,4 @@
-"""Lets a CPU server's processes share one copy of what they import."""
+"""Lets a CPU server's processes share one copy of what they import, and of the tokenizer."""
 
 import ctypes
 import gc
@@ -13,6 +13,7 @@ from typing import Any
 
 from sglang_cohere import settings
 from sglang_cohere.host.launch.plan import plan_for_flags
+from sglang_cohere.host.launch.tokenizer import served_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,10 @@ def fork_children(server_args: Any) -> None:
     is_launcher = Path(sys.argv[0]).name in _LAUNCHERS
     if not is_launcher or not plan_for_flags(server_args):
         return
-    if reason := _reason_to_spawn(resolving_view(server_args)):
+    flags = resolving_view(server_args)
+    if not flags.skip_tokenizer_init:
+        served_tokenizer(flags, flags)  # The children then inherit it.
+    if reason := _reason_to_spawn(flags):
         logger.info("sglang-cohere: each process imports SGLang again, because %s.", reason)
         return
     start_by_forking()

@@ -6,10 +6,12 @@ from importlib import resources
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_model, get_serving
 from torch import Tensor, nn
 
 from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.cpu.matrices.quantiser import QuantisingMatrix
+from sglang_cohere.host.launch.tokenizer import served_tokenizer
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.host.model.stages import receive_from_previous_stage, send_to_next_stage
 from sglang_cohere.spec import ModelSpec
@@ -86,7 +88,7 @@ def passage_text() -> str:
 
 def passage_ids(spec: ModelSpec) -> list[int]:
     text = passage_text()
-    tokenizer = _served_tokenizer()
+    tokenizer = _tokenizer()
     if tokenizer is None:
         logger.warning(
             "sglang-cohere: with no tokenizer, rounding is calibrated on arbitrary tokens, and is "
@@ -96,20 +98,12 @@ def passage_ids(spec: ModelSpec) -> list[int]:
     return [token % spec.vocab_size for token in ids[: min(_MAX_TOKENS, spec.context_length)]]
 
 
-def _served_tokenizer() -> Any:
-    """The tokenizer that this server uses, or None if it runs without one and has none."""
-    from sglang.srt.managers.detokenizer_manager import get_tokenizer
-    from sglang.srt.runtime_context import get_model, get_serving
-
+def _tokenizer() -> Any:
+    """None if the server runs without one, and the checkpoint has none."""
     flags = get_serving()
     model = get_model()
     if flags.skip_tokenizer_init and not checkpoint_file(
         flags.tokenizer_path, "tokenizer.json", model.revision
     ):
         return None
-    return get_tokenizer(
-        flags.tokenizer_path,
-        tokenizer_mode=flags.tokenizer_mode,
-        trust_remote_code=model.trust_remote_code,
-        revision=model.revision,
-    )
+    return served_tokenizer(flags, model)
