@@ -39,7 +39,7 @@ def test_engine_gives_the_replies_of_the_server(chatting):
     ]
     bodies = [body | chatting.says(usual_script(body)) for body in bodies]
     model = chatting.server.get("/v1/models")["data"][0]["id"]
-    command = [sys.executable, "-P", SUPPORT / "offline_chat.py", model, json.dumps(bodies)]
+    command = [sys.executable, "-P", SUPPORT / "offline/chat.py", model, json.dumps(bodies)]
     found = json.loads(subprocess.check_output(command).splitlines()[-1])
     call, cited = (chatting.post("/v2/chat", body).json()["message"] for body in bodies)
     call["tool_calls"][0]["id"] = found["many"][0]["tool_calls"][0]["id"]

@@ -24,7 +24,7 @@ CAUSES = {
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     model = write_model(tmp_path_factory.mktemp("offline"), COMMAND_A_PLUS)
-    command = [sys.executable, "-m", "support.offline_batch", model]
+    command = [sys.executable, "-m", "support.offline.batch", model]
     return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import CACHE_DTYPES, DTYPES, FP8_DTYPES
 from sglang_cohere.cpu.attention import PagedBatch, attend
+from support import kernel_reference as reference
 
 # The bfloat16 dot product rounds each softmax weight, to 2^-9 of values that reach about 4.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-5, torch.bfloat16: 4 * 2**-9}

@@ -3,7 +3,6 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import DTYPES, FACTOR_DTYPES, Epilogue, Nibbles
 from sglang_cohere.cpu.matrices.checkpoint_matrix import (
     CodedRows,
@@ -16,6 +15,7 @@ from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.repack import repack
 from sglang_cohere.weights.formats.gguf_blocks import BLOCK_TYPES
 from sglang_cohere.weights.formats.gguf_grids import coding_of
+from support import kernel_reference as reference
 
 FP8 = Coding(8, is_fp8=True)
 SMALL_TABLE = Coding(4, table=(0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -7.5))

@@ -8,7 +8,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.attention import PagedBatch, attend_within_tiles
 from sglang_cohere.cpu.experts import PackedExperts
@@ -17,6 +16,7 @@ from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
 from sglang_cohere.cpu.matrices.storage import Storage
 from sglang_cohere.cpu.norm import Norm
 from sglang_cohere.spec import ExpertsSpec
+from support import kernel_reference as reference
 
 HIDDEN, WIDTH = 52, 37
 SPEC = ExpertsSpec(5, 2, True, True, 0, 1, frozenset(), 0)

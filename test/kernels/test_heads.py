@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.heads import bind_heads, normalise_rows
 from sglang_cohere.cpu.norm import Norm
+from support import kernel_reference as reference
 
 
 @given(

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import DTYPES
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.quantiser import IntegerLayout, QuantisingMatrix
 from sglang_cohere.cpu.matrices.storage import LAYOUTS
+from support import kernel_reference as reference
 
 ours = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 

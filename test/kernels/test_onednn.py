@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.matrices import storage
 from sglang_cohere.cpu.matrices.onednn import MIN_TOKENS, OneDnnMatrix
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.norm import Norm
+from support import kernel_reference as reference
 
 
 @pytest.mark.parametrize("epilogue", Epilogue)

@@ -3,10 +3,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.abi import DTYPES, Epilogue
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part
 from sglang_cohere.cpu.norm import Norm
+from support import kernel_reference as reference
 
 dtypes = st.sampled_from(list(DTYPES))
 

@@ -3,8 +3,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sglang_cohere.cpu import reference
 from sglang_cohere.cpu.sampling import draw_tokens
+from support import kernel_reference as reference
 
 DRAWS = 2000
 

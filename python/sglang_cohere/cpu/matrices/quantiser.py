@@ -1,5 +1,6 @@
 """Rounds weights to 4, 5, 6 or 8 bits while they load."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from sglang_cohere.cpu.matrices.checkpoint_matrix import Coding
 from sglang_cohere.cpu.matrices.coded import CodedMatrix
 from sglang_cohere.cpu.matrices.feedback import Feedback, InputShape
 from sglang_cohere.cpu.matrices.packed import Part, Snapshot
-from sglang_cohere.cpu.reference import rotate_groups
 
 # A first token's activations can be a thousand times the others', so a token's weight is capped.
 _MAX_TOKEN_WEIGHT = 16
@@ -125,6 +125,7 @@ class QuantisingMatrix(CodedMatrix):
 
 
 def _rotated(sample: Tensor, group: int) -> Tensor:
-    hadamard = rotate_groups(torch.eye(group), group).float()
+    pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32)
+    hadamard = functools.reduce(torch.kron, [pair] * (group.bit_length() - 1))
     padded = torch.nn.functional.pad(sample, (0, -sample.shape[1] % group))
     return (padded.unflatten(1, (-1, group)) @ hadamard).flatten(1)

@@ -1,0 +1,1 @@
+"""Programs that a user would write on `sgl.Engine`."""
