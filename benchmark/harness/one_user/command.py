@@ -22,6 +22,8 @@ _MODELS = {"r7b": COMMAND_R7B, "north": NORTH_DEEP}
 _MIN_RATIOS = Speeds(prefill=1.5, decode=1.3)
 _MIN_BANDWIDTH_SHARES = {"r7b": 0.8, "north": 0.7}
 _SPARE_TOKENS = 64
+# Enough to use every expert.
+_WARM_UP_TOKENS = 16
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,14 +43,19 @@ def _race(name: str, args: argparse.Namespace) -> list[str]:
     with contextlib.ExitStack() as stack:
         servers = _start(name, args, stack)
         rounds: dict[str, list[Speeds]] = {server: [] for server in servers}
-        # The first round maps the weights, and is not counted.
-        for seed, length in enumerate([8] + [args.prompt] * args.rounds):
-            prompt = random.Random(seed).choices(range(FIRST_WORD, spec.vocab_size), k=length)
+        generator = random.Random(0)
+        for _ in range(args.rounds):
+            warm_up, prompt = (
+                generator.choices(range(FIRST_WORD, spec.vocab_size), k=length)
+                for length in (_WARM_UP_TOKENS, args.prompt)
+            )
             for label, server in servers.items():
+                # The system may have dropped a mapped file's pages while the others took turns.
+                time_request(server, warm_up, steps=2)
                 rounds[label].append(time_request(server, prompt, args.steps))
                 bandwidth = max(bandwidth, read_bandwidth())
     print(f"\n| {name}, Q4_K_M | Prefill {args.prompt} | Decode after it |\n| --- | --- | --- |")
-    return _report(name, spec, {label: own[1:] for label, own in rounds.items()}, bandwidth)
+    return _report(name, spec, rounds, bandwidth)
 
 
 def _start(name: str, args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Server]:

@@ -11,7 +11,7 @@ import torch
 
 from sglang_cohere.evals.server import Server, serve_command
 
-_LLAMA_IS_READY = "all slots are idle"
+_LLAMA_IS_READY = "model loaded"
 # llama.cpp's default filter, so that no server has to sort the whole vocabulary.
 _SAMPLING = {"temperature": 1, "top_k": 40, "ignore_eos": True}
 
