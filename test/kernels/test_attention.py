@@ -55,12 +55,13 @@ class Case:
         max_size=3,
     ),
     st.integers(1, 3),
-    st.sampled_from([1, 3, 4, 6, 12]),
+    st.sampled_from([1, 3, 4, 6, 8, 12]),
     st.sampled_from([2, 24, 64, 128]),
     st.none() | st.integers(1, 200),
     st.sampled_from(list(CACHE_DTYPES)),
 )
 @example([(0, 700), (1500, 1)], 2, 4, 128, 257, torch.bfloat16)
+@example([(255, 1), (256, 1), (600, 1)], 2, 8, 128, None, torch.bfloat16)
 @example([(3, 40), (130, 1)], 1, 2, 256, None, torch.float32)
 def test_attention_matches_the_reference(
     library, requests, kv_heads, group, head_dim, window, dtype

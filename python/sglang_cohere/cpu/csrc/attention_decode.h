@@ -18,10 +18,10 @@ class DecodeAttention {
   void add(const Request& request) {
     for (int64_t query = 0; query < request.queries; ++query) {
       const int64_t end = batch_.last_key(request, query) + 1;
+      const int64_t number = first_spans_.size(), row = request.first_query + query;
       first_spans_.push_back(spans_.size());
       for (int64_t key = batch_.first_key(request, query); key < end; key += kSpanKeys)
-        spans_.push_back(
-            {&request, request.first_query + query, key, std::min(kSpanKeys, end - key)});
+        spans_.push_back({&request, number, row, key, std::min(kSpanKeys, end - key)});
     }
   }
 
@@ -29,13 +29,18 @@ class DecodeAttention {
     if (spans_.empty()) return;
     const int64_t spans = spans_.size(), queries = first_spans_.size(), heads = batch_.heads;
     first_spans_.push_back(spans);
-    const Scratch scratch(spans * heads * partial_floats_, heads * (width_ + kSpanKeys), threads);
-    partials_ = scratch.shared();
+    const int64_t staged_floats = queries * heads * kQueryStride;
+    const Scratch scratch(staged_floats + spans * heads * partial_floats_, heads * kSpanKeys,
+                          threads);
+    staged_ = scratch.shared();
+    partials_ = staged_ + staged_floats;
     const int64_t kv_heads = batch_.kv_heads;
     const int64_t worthwhile = ceil_div(spans_[0].keys * batch_.queries.columns, kTaskProducts);
     const int64_t parts = std::min({kv_heads, ceil_div(threads, spans), worthwhile});
 #pragma omp parallel num_threads(threads) if (spans * parts > 1)
     {
+#pragma omp for
+      for (int64_t task = 0; task < queries * heads; ++task) stage(task / heads, task % heads);
 #pragma omp for schedule(dynamic)
       for (int64_t task = 0; task < spans * parts; ++task) {
         const int64_t part = task % parts;
@@ -50,24 +55,42 @@ class DecodeAttention {
 
  private:
   // The span is fixed, so that a result does not depend on the batch or the thread count.
-  static constexpr int64_t kSpanKeys = 128;
+  static constexpr int64_t kSpanKeys = 256;
   // About as many multiplications as take the time of waking a thread.
   static constexpr int64_t kTaskProducts = 32768;
-  // Query heads that share each loaded key or value vector.
-  static constexpr int kHeadsAtOnce = 4;
+  // Query heads that share each loaded key or value vector. AVX-512 has registers for eight.
+  static constexpr int kHeadsAtOnce = kLanes == 16 ? 8 : 4;
   static constexpr int64_t kKeysAhead = 16;
   using Upcoming = std::array<const Cache*, kLanes>;
   // The dimensions that are loaded together.
   static constexpr int64_t kUnit = 2 * kLanes;
+  // A constant, so that a tile reaches all its heads through one pointer. The extra unit spreads
+  // them over the cache's sets.
+  static constexpr int64_t kQueryStride = kMaxHeadDim + kUnit;
 
   struct Span {
     const Request* request;
-    int64_t row, first_key, keys;
+    int64_t query, row, first_key, keys;
   };
 
   struct KvHeads {
     int64_t first, end;
   };
+
+  float* staged(int64_t query, int64_t head) const {
+    return staged_ + (query * batch_.heads + head) * kQueryStride;
+  }
+
+  void stage(int64_t query, int64_t head) const {
+    const int64_t row = spans_[first_spans_[query]].row, width = width_;
+    float values[kMaxHeadDim];
+    read_row(batch_.queries, row, head * batch_.head_dim, batch_.head_dim, values);
+    std::fill(values + batch_.head_dim, values + width, 0.f);
+    float* to = staged(query, head);
+    for (int64_t i = 0; i < width; i += kUnit)
+#pragma GCC unroll 32
+      for (int64_t j = 0; j < kUnit; ++j) to[i + place_of(j)] = values[i + j];
+  }
 
   // A head's weighted values, then its largest score and the sum of its weights.
   float* partial(int64_t span, int64_t head) const {
@@ -125,20 +148,9 @@ class DecodeAttention {
     return heads;
   }
 
-  void attend(int64_t index, KvHeads mine, float* scratch) const {
+  void attend(int64_t index, KvHeads mine, float* scores) const {
     const int64_t first_head = mine.first * batch_.group, end_head = mine.end * batch_.group;
     const Span& span = spans_[index];
-    float* queries = scratch;
-    float* scores = scratch + batch_.heads * width_;
-    for (int64_t head = first_head; head < end_head; ++head) {
-      float values[kMaxHeadDim];
-      read_row(batch_.queries, span.row, head * batch_.head_dim, batch_.head_dim, values);
-      std::fill(values + batch_.head_dim, values + width_, 0.f);
-      for (int64_t i = 0; i < width_; i += kUnit)
-#pragma GCC unroll 32
-        for (int64_t j = 0; j < kUnit; ++j)
-          queries[head * width_ + i + place_of(j)] = values[i + j];
-    }
 
     // The cache's rows in the order of their use, so that each step can fetch a later one's.
     const int64_t padded = round_up(span.keys, kLanes);
@@ -153,7 +165,7 @@ class DecodeAttention {
     for (int64_t key = 0; key < span.keys; key += kLanes)
       for_each_head_run(mine, [&](int64_t kv_head, int64_t head, auto count) {
         score<count>(rows + key, upcoming(rows + key, mine, kv_head), kv_head * batch_.head_dim,
-                     queries + head * width_, scores + head * kSpanKeys + key);
+                     staged(span.query, head), scores + head * kSpanKeys + key);
       });
     for (int64_t head = first_head; head < end_head; ++head)
       weigh(scores + head * kSpanKeys, span.keys, partial(index, head));
@@ -170,7 +182,6 @@ class DecodeAttention {
   __attribute__((noinline)) void score(const Cache* const* rows, const Upcoming& ahead,
                                        int64_t column, const float* queries, float* scores) const {
     Floats products[Heads][kLanes];
-    const int64_t width = width_;
     for (int lane = 0; lane < kLanes; lane += 2) {
       const Cache* keys[] = {rows[lane] + column, rows[lane + 1] + column};
 
@@ -181,13 +192,16 @@ class DecodeAttention {
           __builtin_prefetch(ahead[lane + k] + i, 0, 2);
           load_unit(keys[k] + i, count, units[k]);
         }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int n = 0; n < 2 * Heads; ++n) {
           const int h = n % Heads, half = n / Heads;
-          const Floats query = load(queries + h * width + i + half * kLanes);
+          const float* from = queries + h * kQueryStride + i + half * kLanes;
+          // Volatile, or the compiler loads the query again for each key.
+          const Floats query = *reinterpret_cast<const volatile Floats*>(from);
           for (int k = 0; k < 2; ++k) sums[h][k] = multiply_add(query, units[k][half], sums[h][k]);
         }
       });
+#pragma GCC unroll 8
       for (int h = 0; h < Heads; ++h)
         products[h][lane] = sums[h][0], products[h][lane + 1] = sums[h][1];
     }
@@ -217,17 +231,19 @@ class DecodeAttention {
     const int64_t stride = partial_floats_;
     for_each_unit([&](int64_t i, int64_t count) __attribute__((always_inline)) {
       Floats sums[Heads][2];
+#pragma GCC unroll 16
       for (int n = 0; n < 2 * Heads; ++n)
         sums[n / 2][n % 2] = load(partials + n / 2 * stride + i + n % 2 * kLanes);
       for (int64_t key = 0; key < keys; ++key) {
         __builtin_prefetch(ahead[key] + i, 0, 2);
         Floats unit[2];
         load_unit(rows[key] + column + i, count, unit);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int n = 0; n < 2 * Heads; ++n)
           sums[n / 2][n % 2] = multiply_add(splat(weights[n / 2 * kSpanKeys + key]), unit[n % 2],
                                             sums[n / 2][n % 2]);
       }
+#pragma GCC unroll 16
       for (int n = 0; n < 2 * Heads; ++n)
         store(partials + n / 2 * stride + i + n % 2 * kLanes, sums[n / 2][n % 2]);
     });
@@ -255,5 +271,5 @@ class DecodeAttention {
   const int64_t width_, partial_floats_;
   std::vector<Span> spans_;
   std::vector<int64_t> first_spans_;
-  float* partials_ = nullptr;
+  float *staged_ = nullptr, *partials_ = nullptr;
 };
