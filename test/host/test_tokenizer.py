@@ -2,7 +2,7 @@ import json
 
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from sglang_cohere.evals.random_model import SMALL
 from sglang_cohere.host.launch.tokenizer import load_tokenizer
@@ -56,6 +56,15 @@ def test_tokenizer_json_that_cannot_be_fetched_is_an_error(monkeypatch):
     members = {"name_or_path": "some/model", "__init__": lambda *_: None}
     with pytest.raises(PermissionError):
         load_tokenizer(type("CohereTokenizer", (), members), "some/model")
+
+
+@pytest.mark.parametrize("serves_cohere", [True, False])
+def test_generic_tokenizer_is_shared_only_for_a_cohere_model(tmp_path, serves_cohere):
+    Tokenizer(models.BPE({"a": 0}, [])).save(str(tmp_path / "tokenizer.json"))
+    stock = PreTrainedTokenizerFast.from_pretrained
+    first = load_tokenizer(stock, str(tmp_path), serves_cohere=serves_cohere)
+    second = load_tokenizer(stock, str(tmp_path))
+    assert (first.backend_tokenizer is second.backend_tokenizer) == serves_cohere
 
 
 def test_tokenizer_is_parsed_once_until_its_files_change(tmp_path):

@@ -15,7 +15,11 @@ _latest: dict[str, Any] = {}
 
 
 def load_tokenizer(
-    stock: Callable[..., Any], tokenizer_name: str, *args: Any, **options: Any
+    stock: Callable[..., Any],
+    tokenizer_name: str,
+    *args: Any,
+    serves_cohere: bool = False,
+    **options: Any,
 ) -> Any:
     """Loads a Cohere tokenizer once in a process, with the rules of its tokenizer.json.
 
@@ -37,13 +41,15 @@ def load_tokenizer(
             tokenizer = _load_from_gguf_folder(path)
         else:
             tokenizer = stock(tokenizer_name, *args, **options)
-        if type(tokenizer).__name__.startswith("CohereTokenizer"):
+        is_coheres = type(tokenizer).__name__.startswith("CohereTokenizer")
+        if is_coheres:
             _restore_text_splitting(
                 tokenizer, options.get("revision") or options.get("tokenizer_revision")
             )
-        elif not is_gguf:
+        if is_coheres or is_gguf:
+            _keep_accents_of_added_tokens(tokenizer.backend_tokenizer)
+        elif not serves_cohere:
             return tokenizer
-        _keep_accents_of_added_tokens(tokenizer.backend_tokenizer)
         release_freed_memory()
         _latest.clear()
         _latest[key] = tokenizer
@@ -61,6 +67,7 @@ def served_tokenizer(serving: Any, model: Any) -> Any:
         trust_remote_code=model.trust_remote_code,
         revision=model.revision,
         tokenizer_backend=serving.tokenizer_backend,
+        serves_cohere=True,  # The checkpoint may name a generic class of tokenizer.
     )
 
 
