@@ -9,8 +9,9 @@ from support.host.stock_engine import Engine
 _GENERATE = "managers.tokenizer_manager.TokenizerManager.generate_request"
 
 
-def optional_properties(count):
-    properties = {f"p{index}": {"type": "string"} for index in range(count)}
+def slow_schema():
+    """Takes about two seconds to compile, so that a fast machine cannot finish it early."""
+    properties = {f"p{index}": {"type": "string"} for index in range(4000)}
     return json.dumps({"type": "object", "properties": properties})
 
 
@@ -34,7 +35,7 @@ def test_compile_goes_on_after_its_request_has_timed_out(tmp_path):
     engine = Engine(tmp_path)
     grammars = engine.scheduler.grammar_manager
     grammars.SGLANG_GRAMMAR_MAX_POLL_ITERATIONS = 2
-    reply = engine.generate(sampling_params={"json_schema": optional_properties(1000)})
+    reply = engine.generate(sampling_params={"json_schema": slow_schema()})
     assert "timed out" in reply.text
     assert cpu_seconds(grammars.grammar_backend.executor.shutdown) > 0.1
 
@@ -43,7 +44,7 @@ def test_compile_goes_on_after_its_request_has_timed_out(tmp_path):
 def test_flush_waits_for_a_compile_that_is_under_way(tmp_path):
     backend = Engine(tmp_path).scheduler.grammar_manager.grammar_backend
     start = time.process_time()
-    compiling, _ = backend.get_cached_or_future_value(("json", optional_properties(1000)), False)
+    compiling, _ = backend.get_cached_or_future_value(("json", slow_schema()), False)
     while time.process_time() < start + 0.1 and not compiling.done():
         time.sleep(0.005)
     assert not compiling.done()

@@ -170,5 +170,5 @@ def write_moe_gguf(source, file, kind):
                 stored = Type[kind]
             yield name, data, stored
 
-    gguf_files._write(file, json.loads((source / "config.json").read_text()), rounded())
+    gguf_files.write_gguf(file, json.loads((source / "config.json").read_text()), rounded())
     return file
