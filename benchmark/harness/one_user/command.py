@@ -68,8 +68,10 @@ def _start(name: str, args: argparse.Namespace, stack: contextlib.ExitStack) -> 
     if args.ik_llama:
         # It has another name for North's architecture, so it needs a file of its own.
         own = ensure_q4_k_m(name, config, "cohere2_moe") if name == "north" else file
-        starts["ik_llama.cpp"] = llama_server(args.ik_llama, own, context)
-        starts["ik_llama.cpp -rtr"] = llama_server(args.ik_llama, own, context, "-rtr")
+        # Without the last flag it leaves a log in the current folder.
+        common = (args.ik_llama, own, context, "--log-disable")
+        starts["ik_llama.cpp"] = llama_server(*common)
+        starts["ik_llama.cpp -rtr"] = llama_server(*common, "-rtr")
     return {label: stack.enter_context(start) for label, start in starts.items()}
 
 
