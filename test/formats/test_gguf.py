@@ -25,6 +25,7 @@ from sglang_cohere.weights.gguf.hub import fetch_split_file
 from support.checkpoints.exported import read_checkpoint
 from support.checkpoints.gguf_models import (
     PACKAGE_TYPES,
+    blocks_of,
     quantise_with_llama_cpp,
     rounded_by_llama_cpp,
     write_gguf,
@@ -75,6 +76,26 @@ def assert_same_weights(file, source, tmp_path):
         assert (found - values[name]).abs().max() <= 1e-6 * values[name].abs().max(), name
 
 
+def assert_same_in_any_share(kind, blocks, values):
+    number = torch.tensor(type_number(kind), dtype=torch.uint8)
+    stored = Stored({"m.qweight": blocks, "m.qweight_type": number}, "m", values.shape)
+    whole = GgufBlocks({}).read(stored)
+    for columns in (slice(None), slice(384, 768), slice(100, 900)):
+        packed = repack(active_library(), whole[:, columns], "y", Part(len(values)))
+        torch.testing.assert_close(
+            packed.read(torch.arange(len(values))), values[:, columns], atol=1e-6, rtol=1e-6
+        )
+        assert_multiplies(packed, values[:, columns])
+
+
+@pytest.mark.parametrize("kind", PACKAGE_TYPES)
+def test_blocks_keep_their_values_in_any_share(kind):
+    torch.manual_seed(0)
+    blocks = blocks_of(torch.randn(70, 1024).numpy(), kind)
+    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+    assert_same_in_any_share(kind, torch.from_numpy(blocks), torch.from_numpy(values))
+
+
 @pytest.mark.parametrize("kind", PACKAGE_TYPES)
 def test_blocks_keep_their_values_and_their_size(source, tmp_path, kind):
     assert_same_weights(write_gguf(source, tmp_path / "m.gguf", [kind]), source, tmp_path)
@@ -83,16 +104,7 @@ def test_blocks_keep_their_values_and_their_size(source, tmp_path, kind):
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_blocks_of_llama_cpps_own_library_keep_their_values_in_any_share(kind):
     torch.manual_seed(0)
-    blocks, values = rounded_by_llama_cpp(torch.randn(70, 1024), kind)
-    number = torch.tensor(type_number(kind), dtype=torch.uint8)
-    stored = Stored({"m.qweight": blocks, "m.qweight_type": number}, "m", values.shape)
-    whole = GgufBlocks({}).read(stored)
-    for columns in (slice(None), slice(384, 768), slice(100, 900)):
-        packed = repack(active_library(), whole[:, columns], "y", Part(70))
-        torch.testing.assert_close(
-            packed.read(torch.arange(70)), values[:, columns], atol=1e-6, rtol=1e-6
-        )
-        assert_multiplies(packed, values[:, columns])
+    assert_same_in_any_share(kind, *rounded_by_llama_cpp(torch.randn(70, 1024), kind))
 
 
 def test_widened_share_is_logged_once_with_its_type_and_both_widths(source, tmp_path, caplog):

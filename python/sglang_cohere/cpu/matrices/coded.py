@@ -200,7 +200,8 @@ def _describe_table(table: tuple[float, ...], packed: abi.Packed) -> None:
         and all(abs(level / unit - round(level / unit)) < 1e-4 for level in table)
     )
     packed.unit = next(exact, largest / _MAX_ENTRY)
-    entries = [round(level / packed.unit) for level in table]
+    # The kernels look codes up in each 16 bytes of a vector, however few levels there are.
+    entries = [round(level / packed.unit) for level in table] + [0] * (16 - len(table))
     packed.dtype = next(
         kind for kind, zero in _TABLE_ZEROS.items() if max(map(abs, entries)) < zero
     )

@@ -40,8 +40,7 @@ class CompactMatrix(CodedMatrix):
             self._form = (index_bits, 8 // coding.grid_width, int(coding.has_signs))
         if self._form not in _FORMS or (coding.grid and len(coding.grid) != 4 << self._form[0]):
             raise ValueError(f"No kernel has the index bits, indices and plain bits {self._form}.")
-        table = coding.table and coding.table + (0,) * (16 - len(coding.table))
-        expanded = Coding(4, table=table) if table else Coding.symmetric(4)
+        expanded = Coding(4, table=coding.table) if coding.table else Coding.symmetric(4)
         super().__init__(library, inputs, parts, expanded, group, sources)
 
     def snapshot(self) -> Snapshot:
