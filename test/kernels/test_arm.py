@@ -38,7 +38,11 @@ def expected(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "architecture", "cpu"),
-    [("neon", "armv8-a", "cortex-a72"), ("neon_dot", "armv8.2-a+dotprod", "neoverse-n1")],
+    [
+        ("neon", "armv8-a", "cortex-a72"),
+        ("neon_dot", "armv8.2-a+dotprod", "neoverse-n1"),
+        ("neon_i8mm", "armv8.2-a+dotprod+i8mm", "max"),
+    ],
 )
 def test_arm_kernels_agree_with_the_portable_ones(tmp_path, expected, name, architecture, cpu):
     command = [COMPILER, "-std=c++17", "-O1", "-static", "-fopenmp", "-fno-strict-aliasing"]

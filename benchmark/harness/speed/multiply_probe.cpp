@@ -47,6 +47,9 @@ extern "C" double multiply_bfloats(int repeats, int threads) {
 }
 
 extern "C" double multiply_bytes(int repeats, int threads) {
+#ifdef SC_HAS_BYTE_MATRIX
+  return 2 * 8 * kLanes * repeat<Words>(repeats, threads, matrix_bytes);
+#endif
   auto step = [](Words a, Words b, Words sum) {
 #if defined(__AVX2__) && !defined(SC_HAS_BYTE_DOT)
     // The addition is left out, because some CPUs do it on a multiplier's port.

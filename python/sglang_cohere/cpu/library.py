@@ -12,7 +12,7 @@ from sglang_cohere.settings import ISA
 
 # The instruction sets are listed with the fastest first.
 X86_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
-ARM_SETS = ("neon_dot", "neon")
+ARM_SETS = ("neon_i8mm", "neon_dot", "neon")
 
 
 def library_file(instruction_set: str) -> Path:

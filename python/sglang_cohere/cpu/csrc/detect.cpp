@@ -21,7 +21,10 @@ int sc_cpu_runs(const char* instruction_set) {
   if (name == "avx512_bf16") return avx512_vnni && __builtin_cpu_supports("avx512bf16");
 #elif defined(__aarch64__)
   if (name == "neon") return true;
-  if (name == "neon_dot") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  const bool has_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (name == "neon_dot") return has_dot;
+  // Older C libraries have no name for HWCAP2_I8MM.
+  if (name == "neon_i8mm") return has_dot && getauxval(AT_HWCAP2) >> 13 & 1;
 #endif
   return name == "portable";
 }

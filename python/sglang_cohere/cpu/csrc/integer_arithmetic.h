@@ -5,6 +5,7 @@
 #include "integer_formats.h"
 #include "rotation.h"
 #include "tile.h"
+#include "token_pairs.h"
 
 template <class Format>
 class IntegerStretch;
@@ -16,8 +17,16 @@ class IntegerArithmetic {
 
   // A run of one token's inputs. These follow the operands in a staged row.
   struct Run {
-    float scale, start, sum;
+    float scale, start, sum, excess;
   };
+  // A 32-bit sum that starts from kRounder's bits is a float already, and needs no conversion. The
+  // product that scales it also takes `excess`, the scaled kRounder, off again, so it must be
+  // fused.
+#if defined(SC_HAS_BYTE_DOT) && !defined(SC_MAY_ROUND_PRODUCTS)
+  static constexpr bool kSumsAreFloats = Format::kZero * Format::kMaxRun * 127 < 1 << 22;
+#else
+  static constexpr bool kSumsAreFloats = false;
+#endif
   static constexpr int64_t kMaxRuns = kBlockWords * 4 / sizeof(Operand) / kMinGroup;
 
  public:
@@ -26,11 +35,11 @@ class IntegerArithmetic {
   static void stage(const Packed& matrix, const float* values, int64_t count, float* row) {
     const int64_t length = run_length(matrix);
     Run* runs = reinterpret_cast<Run*>(row + kBlockWords);
-    for (int64_t run = 0; run * length < count; ++run) {
-      runs[run] =
-          round_run(values + run * length, length, reinterpret_cast<Operand*>(row) + run * length);
-      if (Format::kHasTable) runs[run].scale *= matrix.unit;
-    }
+    const float unit = Format::kHasTable ? matrix.unit : 1;
+    with_run_length(length, [&](auto constant) __attribute__((always_inline)) {
+      for (int64_t first = 0; first < count; first += constant)
+        round_run<constant>(values + first, unit, reinterpret_cast<Operand*>(row) + first, *runs++);
+    });
   }
 
   // `x` is the start of the depth block in which the slice lies.
@@ -44,7 +53,6 @@ class IntegerArithmetic {
     const int64_t length = run_length(matrix), run_steps = length / Format::kStepInputs;
     const int group_shift = __builtin_ctzll(matrix.group);
     const bool has_offsets = !Format::kHasTable && matrix.offsets[0].values.data;
-    const float lift = matrix.lift;
     const Run* runs = reinterpret_cast<const Run*>(x + kBlockWords);
     Panels panels = slice.panels;
     ahead = ahead.template for_tokens<Tokens>();
@@ -65,8 +73,8 @@ class IntegerArithmetic {
       widen_factors<kVectors>(matrix.scales, slice.first_panel, first, matrix.group, groups,
                               scales[0], ahead.spares_caches);
       if (has_offsets)
-        widen_factors<kVectors>(matrix.offsets, slice.first_panel, first, matrix.group, groups,
-                                offsets[0], ahead.spares_caches);
+        widen_offsets<kVectors>(matrix, slice.first_panel, first, groups, scales[0], offsets[0],
+                                ahead.spares_caches);
 
       for (int64_t input = 0; input < inputs; input += length, ++runs) {
         const int64_t group = input >> group_shift;
@@ -79,9 +87,9 @@ class IntegerArithmetic {
                                     {panels.data + skip, panels.panel_bytes},
                                     ahead.from_panel(turn * kTurnPanels, panels), dots);
           if (has_offsets) {
-            add_run<true>(dots, runs, scales[group] + v, offsets[group] + v, lift, sums, v);
+            add_run<true>(dots, runs, scales[group] + v, offsets[group] + v, sums, v);
           } else {
-            add_run<false>(dots, runs, scales[group] + v, offsets[group] + v, 0, sums, v);
+            add_run<false>(dots, runs, scales[group] + v, offsets[group] + v, sums, v);
           }
           asm volatile("" : "+m"(sums));
         }
@@ -108,6 +116,28 @@ class IntegerArithmetic {
     return std::min<int64_t>(matrix.group, shorten ? kUnrotatedRun : Format::kMaxRun);
   }
 
+  template <class Body>
+  static SC_INLINE void with_run_length(int64_t length, Body body) {
+    constexpr int kLengths = __builtin_ctzll(Format::kMaxRun / kMinGroup) + 1;
+    with_constant<kLengths>(__builtin_ctzll(length / kMinGroup) + 1,
+                            [&](auto doublings) __attribute__((always_inline)) {
+                              body(std::integral_constant<int, kMinGroup << (doublings - 1)>{});
+                            });
+  }
+
+  // The lift becomes part of the offsets.
+  template <int Vectors>
+  static SC_INLINE void widen_offsets(const Packed& matrix, int64_t panel, int64_t input,
+                                      int64_t groups, const Floats* scales, Floats* offsets,
+                                      bool spares_caches = false) {
+    widen_factors<Vectors>(matrix.offsets, panel, input, matrix.group, groups, offsets,
+                           spares_caches);
+    if (const float lift = matrix.lift)
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < groups * Vectors; ++i)
+        offsets[i] = multiply_add(scales[i], splat(lift), offsets[i]);
+  }
+
   template <int PanelCount, class Ahead, int Tokens, int Vectors>
   static SC_INLINE void multiply_run(const Packed& matrix, const float* x, const Run* runs,
                                      int64_t steps, Panels panels, Ahead ahead,
@@ -117,28 +147,32 @@ class IntegerArithmetic {
 #pragma GCC unroll 32
     for (int i = 0; i < Tokens * Vectors; ++i)
       dots[i / Vectors][i % Vectors] = bits_as<Words>(splat(run_of(runs, i / Vectors).start));
-    do {
+    if constexpr (kTakesTokenPairs<Format> && Tokens > 1) {
+      multiply_token_pairs<Format, kRowWords, PanelCount>(matrix, x, steps, panels, ahead, dots);
+    } else {
+      do {
 #pragma GCC unroll 8
-      for (int line = 0; line < kStepLines; ++line) fetch_ahead<PanelCount>(panels, ahead);
+        for (int line = 0; line < kStepLines; ++line) fetch_ahead<PanelCount>(panels, ahead);
 #pragma GCC unroll 8
-      for (int part = 0; part < Format::kParts; ++part, ++x) {
-        typename Format::Weights weights[Vectors];
+        for (int part = 0; part < Format::kParts; ++part, ++x) {
+          typename Format::Weights weights[Vectors];
 #pragma GCC unroll 16
-        for (int t = 0; t < Tokens; ++t) {
-          const Words input = bits_as<Words>(splat(x[t * kRowWords]));
+          for (int t = 0; t < Tokens; ++t) {
+            const Words input = bits_as<Words>(splat(x[t * kRowWords]));
 #pragma GCC unroll 16
-          for (int v = 0; v < Vectors; ++v) {
-            if (t == 0)
-              weights[v] =
-                  Format::template unpack<kCrowded>(matrix, panels.vector<Format>(v), part);
-            dots[t][v] = Format::accumulate(input, weights[v], dots[t][v]);
+            for (int v = 0; v < Vectors; ++v) {
+              if (t == 0)
+                weights[v] =
+                    Format::template unpack<kCrowded>(matrix, panels.vector<Format>(v), part);
+              dots[t][v] = Format::accumulate(input, weights[v], dots[t][v]);
+            }
           }
+          // Otherwise the compiler loads every part's operands first, and runs out of registers.
+          if constexpr (kCrowded || kStepLines > 1) asm volatile("" ::: "memory");
         }
-        // Otherwise the compiler loads every part's operands first, and runs out of registers.
-        if constexpr (kCrowded || kStepLines > 1) asm volatile("" ::: "memory");
-      }
-      panels.data += Format::kStepBytes;
-    } while (--steps);
+        panels.data += Format::kStepBytes;
+      } while (--steps);
+    }
 #pragma GCC unroll 32
     for (int i = 0; i < Tokens * Vectors; ++i)
       done[i / Vectors][i % Vectors] = dots[i / Vectors][i % Vectors];
@@ -149,46 +183,60 @@ class IntegerArithmetic {
 
   template <bool HasOffsets, int Tokens, int Vectors, int AllVectors>
   static SC_INLINE void add_run(const Words (&dots)[Tokens][Vectors], const Run* runs,
-                                const Floats* scales, const Floats* offsets, float lift,
+                                const Floats* scales, const Floats* offsets,
                                 Floats (&sums)[Tokens][AllVectors], int first) {
 #pragma GCC unroll 16
     for (int t = 0; t < Tokens; ++t) {
-      const Run run = run_of(runs, t);
+      const Run& run = run_of(runs, t);
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v)
-        sums[t][first + v] =
-            add_dot<HasOffsets>(sums[t][first + v], dots[t][v], run, scales[v], offsets[v], lift);
+        sums[t][first + v] = add_product<HasOffsets>(sums[t][first + v], unrounded(dots[t][v], run),
+                                                     scales[v], splat(run.sum), offsets[v]);
     }
+  }
+
+  // The products of levels with the inputs themselves, from those with the inputs' codes.
+  static SC_INLINE Floats unrounded(Words dots, const Run& run) {
+    if constexpr (kSumsAreFloats)
+      return multiply_add(bits_as<Floats>(dots), splat(run.scale), splat(run.excess));
+    return as_floats(Format::total(dots)) * run.scale;
   }
 
   template <bool HasOffsets>
-  static SC_INLINE Floats add_dot(Floats sum, Words dots, const Run& run, Floats scale,
-                                  const Floats& offset, float lift) {
-    const Floats dot = __builtin_convertvector(Format::total(dots), Floats);
-    const Floats step = splat(run.scale), total = splat(run.sum);
-    if (!HasOffsets) return multiply_add(dot * step, scale, sum);
-    return multiply_add(multiply_add(dot, step, total * lift), scale,
-                        multiply_add(offset, total, sum));
+  static SC_INLINE Floats add_product(Floats sum, Floats product, Floats scale, Floats total,
+                                      const Floats& offset) {
+    sum = multiply_add(product, scale, sum);
+    return HasOffsets ? multiply_add(offset, total, sum) : sum;
   }
 
-  static SC_INLINE Run round_run(const float* values, int64_t length, Operand* operands) {
-    const auto [peak, scale] = rounding_of(values, length);
-    int32_t codes[Format::kMaxRun];
-    Ints sums = {};
-    for (int64_t i = 0; i < length; i += kLanes) {
-      // The shifts change nothing but the codes of values that are not finite.
-      const Ints code =
-          bits_as<Ints>(bits_as<Words>(nearest(load(values + i) * (127 / peak))) << 24) >> 24;
-      write(codes + i, code);
-      sums += code;
+  template <int Length>
+  static SC_INLINE void round_run(const float* values, float unit, Operand* operands, Run& run) {
+    const auto [peak, step] = rounding_of(values, Length);
+    int8_t codes[Length];
+    Floats sums = {};
+#pragma GCC unroll 8
+    for (int i = 0; i < Length; i += kLanes) {
+      const Floats shifted = multiply_add(load(values + i), splat(127 / peak), splat(kRounder));
+      write(codes + i, low_bytes(bits_as<Words>(shifted)));
+      sums += shifted - kRounder;
     }
-    for (int64_t i = 0; i < length; i += kMinGroup)
-#pragma GCC unroll 16
-      for (int64_t j = 0; j < kMinGroup; ++j) operands[i + j] = codes[i + Format::input_of(j)];
-    int halves[2] = {};
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) halves[lane / 2 % 2] += sums[lane];
-    return {scale, bits_as<float>(Format::start(halves[0], halves[1])),
-            scale * (halves[0] + halves[1])};
+    for (int i = 0; i < Length; ++i) operands[i] = codes[Format::input_of(i)];
+    const auto [front, back] = sum_halves(sums);
+    // Two bits shorter, the scale times kRounder is exact.
+    run.scale = bits_as<float>(bits_as<uint32_t>(step * unit) & ~3u);
+    run.excess = -kRounder * run.scale;
+    run.sum = step * (front + back);
+    run.start = bits_as<float>(Format::start(front, back) +
+                               (kSumsAreFloats ? bits_as<uint32_t>(kRounder) : 0));
+  }
+
+  // The sums of the first two of every four lanes, and of the other two. Both are whole numbers.
+  static SC_INLINE std::pair<int, int> sum_halves(Floats sums) {
+    if constexpr (kLanes > 8) sums += partners<8>(sums, sums, kEachLane);
+    if constexpr (kLanes > 4) sums += partners<4>(sums, sums, kEachLane);
+    sums += partners<1>(sums, sums, kEachLane);
+    // Cut to 16 bits, they stay small even if an input is not finite.
+    const Words whole = bits_as<Words>(sums + kRounder);
+    return {int16_t(whole[0]), int16_t(whole[2])};
   }
 };

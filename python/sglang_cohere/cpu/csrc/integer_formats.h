@@ -19,14 +19,12 @@
 // The largest magnitude in a run of inputs, and the step of their codes. The step is NaN if an
 // input is not finite.
 SC_INLINE std::pair<float, float> rounding_of(const float* values, int64_t length) {
-  Floats peaks = {}, zero_or_nan = {};
-  for (int64_t i = 0; i < length; i += kLanes) {
-    peaks = max(peaks, abs(load(values + i)));
-    zero_or_nan = multiply_add(load(values + i), Floats{}, zero_or_nan);
-  }
-  // The floor keeps the inverse finite.
-  const float peak = std::max(max_lane(peaks), 1e-30f);
-  return {peak, peak / 127 + sum_lanes(zero_or_nan)};
+  // As whole numbers, magnitudes keep their order, and infinity and NaN are the largest.
+  Ints peaks = bits_as<Ints>(splat(1e-30f));  // The floor keeps the inverse finite.
+  for (int64_t i = 0; i < length; i += kLanes)
+    peaks = max(peaks, bits_as<Ints>(abs(load(values + i))));
+  const float peak = bits_as<float>(max_lane(peaks));
+  return {peak, peak < INFINITY ? peak / 127 : NAN};
 }
 
 // `unpack` is `Crowded` where the sums leave no register for a mask.

@@ -1,7 +1,7 @@
 // Integer weights that are unpacked once for many tokens.
 //
-// Without a byte dot product, the additions fill the ports that unpacking needs too. So a stretch
-// of two panels is unpacked into the first-level cache, and the tokens pass it two at a time.
+// Unpacking takes the same ports as multiplying. So a stretch of some panels is unpacked into the
+// first-level cache, and the tokens pass it in tiles.
 #pragma once
 
 #include "integer_arithmetic.h"
@@ -13,8 +13,8 @@ class IntegerStretch {
   using Weights = typename Format::Weights;
 
  public:
-  static constexpr int kPanels = 2;
-  // Measured on Zen 3. Fewer tokens do not pay for the unpacking.
+  static constexpr int kPanels = 4 / kPanelVectors;
+  // Measured on Zen 3 and Ice Lake. Fewer tokens do not pay for the unpacking.
   static constexpr int64_t kMinTokens = 14;
 
   // `next` is where the weights of the following call begin.
@@ -31,12 +31,11 @@ class IntegerStretch {
     for (int64_t first = begin; first < end; first += kStretch) {
       stretch.unpack(matrix, panels, slice.first_panel, first, std::min(kStretch, end - first));
       panels.data = first + kStretch < end ? panels.data + kStretchBytes : next;
-      with_constant<kLengths>(__builtin_ctzll(length / kMinGroup) + 1, [&](auto doublings) {
-        constexpr int kLength = kMinGroup << (doublings - 1);
+      Arithmetic::with_run_length(length, [&](auto run_length) {
         if (stretch.has_offsets_) {
-          stretch.template pass<kLength, true>(x, runs, tokens, out, panels);
+          stretch.template pass<run_length, true>(x, runs, tokens, out, panels);
         } else {
-          stretch.template pass<kLength, false>(x, runs, tokens, out, panels);
+          stretch.template pass<run_length, false>(x, runs, tokens, out, panels);
         }
       });
       x += kStretchWords;
@@ -50,19 +49,23 @@ class IntegerStretch {
   static constexpr int kStretchWords = kStretch / kWordInputs;
   static constexpr int kStretchBytes = kStretch / Format::kStepInputs * Format::kStepBytes;
   static constexpr int kFetchWords = 8;
-  static constexpr int kLengths = __builtin_ctzll(Format::kMaxRun / kMinGroup) + 1;
+#ifdef SC_HAS_BYTE_DOT
+  static constexpr int kTokens = kSumRegisters / kVectors;
+#else
+  static constexpr int kTokens = kLanes == 16 ? 6 : 2;  // AVX2 needs registers for the products.
+#endif
 
   void unpack(const Packed& matrix, Panels panels, int64_t panel, int64_t first, int64_t inputs) {
     inputs_ = inputs;
     group_shift_ = __builtin_ctzll(matrix.group);
     has_offsets_ = !Format::kHasTable && matrix.offsets[0].values.data;
-    lift_ = matrix.lift;
     const int64_t groups = inputs >> group_shift_;
     widen_factors<kVectors>(matrix.scales, panel, first, matrix.group, groups, scales_[0]);
     if (has_offsets_)
-      widen_factors<kVectors>(matrix.offsets, panel, first, matrix.group, groups, offsets_[0]);
+      Arithmetic::template widen_offsets<kVectors>(matrix, panel, first, groups, scales_[0],
+                                                   offsets_[0]);
     for (int64_t word = 0; word < inputs / kWordInputs; word += Format::kParts) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         Weights parts[Format::kParts];
 #pragma GCC unroll 8
@@ -79,16 +82,13 @@ class IntegerStretch {
   template <int Length, bool HasOffsets>
   __attribute__((noinline)) void pass(const float* x, const Run* runs, int64_t tokens, Sums out,
                                       Panels next) const {
-    Lookahead ahead{next.data,
-                    ceil_div(kStretchBytes, ceil_div(tokens, 2) * (kStretchWords / kFetchWords))};
-    for (int64_t token = 0; token < tokens; token += 2) {
-      const Run* own = &Arithmetic::run_of(runs, token);
-      if (token + 1 < tokens) {
-        tile<2, Length, HasOffsets>(x + token * kRowWords, own, out.from(0, token), next, ahead);
-      } else {
-        tile<1, Length, HasOffsets>(x + token * kRowWords, own, out.from(0, token), next, ahead);
-      }
-    }
+    const int64_t fetches = ceil_div(tokens, kTokens) * (kStretchWords / kFetchWords);
+    Lookahead ahead{next.data, ceil_div(kStretchBytes, fetches)};
+    for (int64_t token = 0; token < tokens; token += kTokens)
+      with_constant<kTokens>(tokens - token, [&](auto count) __attribute__((always_inline)) {
+        tile<count, Length, HasOffsets>(x + token * kRowWords, &Arithmetic::run_of(runs, token),
+                                        out.from(0, token), next, ahead);
+      });
   }
 
   template <int Tokens, int Length, bool HasOffsets>
@@ -96,10 +96,12 @@ class IntegerStretch {
                       Lookahead& ahead) const {
     constexpr int kWords = Length / kWordInputs;
     const Weights(*weights)[kVectors] = weights_;
-    for (int t = 0; t < 2; ++t) __builtin_prefetch(&Arithmetic::run_of(runs, 2 + t));
+    float* sums[kVectors];
+    for (int v = 0; v < kVectors; ++v) sums[v] = out.vector(0, v);
+    for (int t = 0; t < kTokens; ++t) __builtin_prefetch(&Arithmetic::run_of(runs, kTokens + t));
     for (int64_t input = 0; input < inputs_; input += Length, ++runs) {
       Words dots[Tokens][kVectors];
-#pragma GCC unroll 8
+#pragma GCC unroll 32
       for (int i = 0; i < Tokens * kVectors; ++i)
         dots[i / kVectors][i % kVectors] =
             bits_as<Words>(splat(Arithmetic::run_of(runs, i / kVectors).start));
@@ -107,40 +109,68 @@ class IntegerStretch {
       for (int word = 0; word < kWords; ++word) {
         if (word % kFetchWords == 0) fetch_ahead<kPanels>(next, ahead);
         if (word % (kCacheLine / 4) == 0)
-          for (int t = 0; t < 2; ++t) __builtin_prefetch(x + (2 + t) * kRowWords + word);
+          for (int t = 0; t < kTokens; ++t)
+            __builtin_prefetch(x + (kTokens + t) * kRowWords + word);
         Words inputs[Tokens];
-#pragma GCC unroll 2
+#pragma GCC unroll 8
         for (int t = 0; t < Tokens; ++t) inputs[t] = bits_as<Words>(splat(x[t * kRowWords + word]));
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
-          if constexpr (Tokens == 2) {
-            Format::accumulate(inputs, weights[word][v], dots[0][v], dots[1][v]);
-          } else {
-            dots[0][v] = Format::accumulate(inputs[0], weights[word][v], dots[0][v]);
-          }
-        }
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) accumulate(inputs, weights[word][v], dots, v);
         // Otherwise the compiler loads every word's operands first, and runs out of registers.
         asm volatile("" ::: "memory");
       }
-      const int64_t group = input >> group_shift_;
-#pragma GCC unroll 2
-      for (int t = 0; t < Tokens; ++t) {
-        const Run run = Arithmetic::run_of(runs, t);
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v)
-          store(out.vector(t, v), Arithmetic::template add_dot<HasOffsets>(
-                                      load(out.vector(t, v)), dots[t][v], run, scales_[group][v],
-                                      offsets_[group][v], lift_));
-      }
+      add_run<HasOffsets>(dots, runs, input >> group_shift_, sums);
       x += kWords;
       weights += kWords;
     }
+  }
+
+  // Loads set the pace here, so each value is loaded once, and in an order that the registers
+  // allow.
+  template <bool HasOffsets, int Tokens>
+  SC_INLINE void add_run(const Words (&dots)[Tokens][kVectors], const Run* runs, int64_t group,
+                         float* (&sums)[kVectors]) const {
+    Floats products[Tokens][kVectors], totals[Tokens];
+#pragma GCC unroll 8
+    for (int t = 0; t < Tokens; ++t) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v)
+        products[t][v] = Arithmetic::unrounded(dots[t][v], Arithmetic::run_of(runs, t));
+#if SC_LANES >= 8
+      finish_here(products[t][0], products[t][1]);
+      finish_here(products[t][2], products[t][3]);
+#endif
+    }
+#pragma GCC unroll 8
+    for (int t = 0; t < Tokens; ++t) totals[t] = splat(Arithmetic::run_of(runs, t).sum);
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats scale = scales_[group][v], offset = offsets_[group][v];
+#pragma GCC unroll 8
+      for (int t = 0; t < Tokens; ++t) {
+        float* sum = sums[v] + t * kPanelWidth;
+        store(sum, Arithmetic::template add_product<HasOffsets>(load(sum), products[t][v], scale,
+                                                                totals[t], offset));
+      }
+      // Otherwise the compiler keeps a pointer to each sum.
+      asm volatile("" : "+r"(sums[v]));
+    }
+  }
+
+  template <int Tokens>
+  static SC_INLINE void accumulate(const Words (&inputs)[Tokens], const Weights weights,
+                                   Words (&dots)[Tokens][kVectors], int v) {
+#ifndef SC_HAS_BYTE_DOT
+    if constexpr (Tokens == 2) return Format::accumulate(inputs, weights, dots[0][v], dots[1][v]);
+#endif
+#pragma GCC unroll 8
+    for (int t = 0; t < Tokens; ++t)
+      dots[t][v] = Format::accumulate(inputs[t], weights, dots[t][v]);
   }
 
   Weights weights_[kStretchWords][kVectors];
   Floats scales_[kStretch / kMinGroup][kVectors], offsets_[kStretch / kMinGroup][kVectors];
   int64_t inputs_;
   int group_shift_;
-  float lift_;
   bool has_offsets_;
 };

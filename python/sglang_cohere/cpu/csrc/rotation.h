@@ -20,7 +20,7 @@ SC_INLINE void hadamard_across(float* values, int64_t count, int64_t stride) {
 template <int Distance = 1>
 SC_INLINE Floats hadamard_within(Floats x) {
   const Floats signs = (kLaneNumbers & Distance) != 0 ? splat(-1) : splat(1);
-  x = multiply_add(x, signs, partners<Distance>(x, kEachLane));
+  x = multiply_add(x, signs, partners<Distance>(x, x, kEachLane));
   if constexpr (2 * Distance < kLanes) return hadamard_within<2 * Distance>(x);
   return x;
 }

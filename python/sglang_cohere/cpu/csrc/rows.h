@@ -51,7 +51,7 @@ SC_INLINE void store_fp8(void* to, Floats values, float most) {
   const Words normal = (bits + ((1 << (kDropped - 1)) - 1) + (bits >> kDropped & 1)) >> kDropped;
   const Words subnormal = bits_as<Words>(size + kCarrier) - bits_as<uint32_t>(kCarrier);
   const Words code = values == values ? size < kMinNormal ? subnormal : normal : Words{} + 0x7f;
-  write(to, __builtin_convertvector(code | (bits_as<Words>(values) >> 24 & 0x80), Bytes));
+  write(to, low_bytes(code | (bits_as<Words>(values) >> 24 & 0x80)));
 }
 
 SC_INLINE void store(E4m3* to, Floats values) { store_fp8<3, 7>(to, values, 448); }

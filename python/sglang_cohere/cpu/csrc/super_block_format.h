@@ -30,8 +30,6 @@ constexpr bool kHasSuperBlocks = false;
 template <int Bits>
 constexpr bool kHasSuperBlocks<SuperBlockFormat<Bits>> = true;
 
-SC_INLINE Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
-
 // A section's scales and offsets for one super-block. `v` counts vectors across its panels.
 template <class Format>
 class SuperBlockFactors {

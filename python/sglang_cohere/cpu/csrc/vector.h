@@ -22,7 +22,12 @@ SC_INLINE void with_constant(int64_t count, Body body) {
   body(std::integral_constant<int, Max>{});
 }
 
-SC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+SC_INLINE Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+template <class Vector>
+SC_INLINE Vector max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
 
 SC_INLINE Floats abs(Floats x) { return bits_as<Floats>(bits_as<Words>(x) & 0x7fffffff); }
 
@@ -33,6 +38,10 @@ SC_INLINE Words masked(Words values) {
   static const volatile Words mask = Words{} + Mask;
   return values & mask;
 }
+
+#ifndef SC_HAS_LOW_BYTES
+SC_INLINE Bytes low_bytes(Words values) { return __builtin_convertvector(values, Bytes); }
+#endif
 
 #ifndef SC_HAS_GATHER
 SC_INLINE Words gather(const uint32_t* table, Words indices) {
@@ -63,13 +72,13 @@ SC_INLINE Ints nearest(Floats x) {
   return bits_as<Ints>(x + kRounder) - bits_as<int32_t>(kRounder);
 }
 
-// Lane i of the result is lane i ^ Distance.
-template <int Distance, int... Lane>
-SC_INLINE Floats partners(Floats x, std::integer_sequence<int, Lane...>) {
+// Lane i of the result is lane i ^ Distance, of `b` where i has that bit and otherwise of `a`.
+template <int Distance, class Vector, int... Lane>
+SC_INLINE Vector partners(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+  return __builtin_shufflevector(a, b, ((Lane ^ Distance) + (Lane & Distance ? kLanes : 0))...);
 #else
-  return __builtin_shuffle(x, Ints{(Lane ^ Distance)...});
+  return __builtin_shuffle(a, b, Ints{((Lane ^ Distance) + (Lane & Distance ? kLanes : 0))...});
 #endif
 }
 
@@ -90,22 +99,25 @@ SC_INLINE Floats sum_each(const Floats* vectors) {
     constexpr int kHalf = Count / 2;
     const Floats a = sum_each<kHalf>(vectors), b = sum_each<kHalf>(vectors + kHalf);
     const Ints from_b = (kLaneNumbers & kHalf) != 0;
-    return (from_b ? b : a) + partners<kHalf>(from_b ? a : b, kEachLane);
+    return (from_b ? b : a) + partners<kHalf>(a, b, kEachLane);
   }
 }
 
 template <int Distance = kLanes / 2>
 SC_INLINE float sum_lanes(Floats values) {
-  values += partners<Distance>(values, kEachLane);
+  values += partners<Distance>(values, values, kEachLane);
   if constexpr (Distance > 1) return sum_lanes<Distance / 2>(values);
   return values[0];
 }
 
-template <int Distance = kLanes / 2>
-SC_INLINE float max_lane(Floats values) {
-  values = max(values, partners<Distance>(values, kEachLane));
-  if constexpr (Distance > 1) return max_lane<Distance / 2>(values);
-  return values[0];
+template <int Distance = kLanes / 2, class Vector>
+SC_INLINE auto max_lane(Vector values) {
+  values = max(values, partners<Distance>(values, values, kEachLane));
+  if constexpr (Distance > 1) {
+    return max_lane<Distance / 2>(values);
+  } else {
+    return values[0];
+  }
 }
 
 constexpr float kLog2E = 1.44269504088896341f;

@@ -8,6 +8,7 @@ constexpr int kSumRegisters = 12;
 constexpr int kTileVectors = 4;
 
 SC_INLINE Floats splat(float value) { return Floats{value, value, value, value}; }
+#define SC_MAY_ROUND_PRODUCTS
 SC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 SC_INLINE Words widen_shorts(Shorts values) { return __builtin_convertvector(values, Words); }
 

@@ -52,6 +52,18 @@ SC_INLINE Words look_up(Words table, Words indices) {
   return found;
 }
 
+// GCC would move the bytes one by one.
+#define SC_HAS_LOW_BYTES
+SC_INLINE Bytes low_bytes(Words values) {
+#if SC_LANES == 16
+  return bits_as<Bytes>(_mm512_cvtepi32_epi8(bits_as<__m512i>(values)));
+#else
+  const __m256i fours = _mm256_shuffle_epi8(bits_as<__m256i>(values), _mm256_set1_epi32(0xc080400));
+  return bits_as<Bytes>(_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));
+#endif
+}
+
 #define SC_HAS_GATHER
 SC_INLINE Words gather(const uint32_t* table, Words indices) {
 #if SC_LANES == 16
