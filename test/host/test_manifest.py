@@ -17,7 +17,15 @@ ROOT = Path(sglang_cohere.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
 REGISTERED = [hook for hook in HOOKS if hook.kind != "wrap"]
 # Private names of Python's own, PyTorch's and Starlette's.
-NOT_SGLANGS = {"_C", "_asdict", "_exit", "_json", "_replace"}
+NOT_SGLANGS = {
+    "_C",
+    "_asdict",
+    "_exit",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_json",
+    "_replace",
+}
 
 
 @pytest.fixture(scope="module")

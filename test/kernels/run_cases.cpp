@@ -30,6 +30,12 @@ void print(const std::string& name, Status status, const Rows& rows) {
   std::printf("\n");
 }
 
+template <class Arguments>
+Status run(Kernel kernel, const Arguments& arguments) {
+  const Call call{kernel, &arguments};
+  return sc_run(&call, 1, kThreads);
+}
+
 // Through a product with the identity, so that the kernels' own narrowing is used.
 Rows narrowed(const Rows& rows, Dtype dtype) {
   const Rows one = zero_rows(1, 1, kFloat32), out = zero_rows(rows.rows, rows.columns, dtype);
@@ -38,8 +44,7 @@ Rows narrowed(const Rows& rows, Dtype dtype) {
   sc_pack(&one, &identity, &kNoFeedback, 0, 1, 0, kThreads);
   const Rows column{rows.data, rows.rows * rows.columns, 1, 1, kFloat32};
   const Section section{{out.data, column.rows, 1, 1, dtype}, 0, kStore};
-  const Norm none{};
-  sc_multiply(&column, &none, &identity, &section, 1, kThreads);
+  run(kMultiply, Multiplication{column, {}, &identity, &section, 1});
   return out;
 }
 
@@ -101,7 +106,7 @@ void products(Dtype dtype, bool rotated, const Compact& compact = {}) {
     const Norm norm{coded ? Rows{} : random_rows(1, kInputs), 1e-5, true};
     const Section section{zero_rows(tokens, kOutputs, kFloat32), 0, tokens % 2 ? kSwiglu : kAdd};
     print(std::to_string(tokens) + " tokens, " + name,
-          sc_multiply(&x, &norm, &matrix, &section, 1, kThreads), section.out);
+          run(kMultiply, Multiplication{x, norm, &matrix, &section, 1}), section.out);
   }
 }
 
@@ -110,25 +115,26 @@ void attention(Dtype dtype) {
   std::vector<int64_t> slots(kKeys);
   for (int64_t i = 0; i < kKeys; ++i) slots[i] = i * 7 % kKeys;
   const Request requests[] = {{0, 40, 0, 130, 0}, {40, 1, 130, 200, 5}};
+  const Batch step{slots.data(), slots.data(), requests, 2, 41, kKeys, 0, kKeys - 1, 150};
   const Attention batch{random_rows(41, 6 * kDim),
                         zero_rows(41, 6 * kDim, kFloat32),
                         random_rows(kKeys, 2 * kDim),
                         random_rows(kKeys, 2 * kDim),
                         zero_rows(kKeys, 2 * kDim, dtype),
                         zero_rows(kKeys, 2 * kDim, dtype),
-                        {slots.data(), slots.data(), requests, 2, 150},
+                        &step,
                         kDim,
                         0.2,
                         0.5,
                         2};
-  print("attention, dtype " + std::to_string(dtype), sc_attend(&batch, kThreads), batch.out);
+  print("attention, dtype " + std::to_string(dtype), run(kAttend, batch), batch.out);
 }
 
 void heads() {
   const Heads part{random_rows(3, 48), {random_rows(2, 24), 1e-5, true}};
   const Rows table = random_rows(5, 24);
   const int64_t positions[] = {4, 0, 2};
-  print("heads", sc_prepare_heads(&part, 1, 24, &table, positions, nullptr, kThreads), part.values);
+  print("heads", run(kPrepareHeads, Preparation{&part, 1, 24, table, positions}), part.values);
 }
 
 void sampling() {
@@ -152,7 +158,7 @@ int main() {
   products(kInt4, false, {0, 0, 3, 4, nullptr});
   products(kByteTable, false, {9, 2, 1, 0, grid.data()});
   for (const Dtype dtype : {kInt8, kInt4, kInt5}) products(dtype, true);
-  for (const Dtype dtype : {kFloat32, kBfloat16, kFloat16, kE4m3, kE5m2}) attention(dtype);
+  for (const Dtype dtype : {kFloat32, kBfloat16, kFloat16, kE4m3, kE5m2, kInt8}) attention(dtype);
   heads();
   sampling();
 }

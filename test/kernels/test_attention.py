@@ -5,13 +5,14 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sglang_cohere.cpu.abi import CACHE_DTYPES, DTYPES, FP8_DTYPES
+from sglang_cohere.cpu.abi import DTYPES, FP8_DTYPES, Rounding
 from sglang_cohere.cpu.attention import PagedBatch, attend
 from support import kernel_reference as reference
 
 # The bfloat16 dot product rounds each softmax weight, to 2^-9 of values that reach about 4.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-5, torch.bfloat16: 4 * 2**-9}
 TOLERANCES |= dict.fromkeys(FP8_DTYPES, TOLERANCES[torch.bfloat16])
+CACHE_DTYPES = list(TOLERANCES)
 
 
 class Case:
@@ -154,17 +155,69 @@ def test_slot_outside_the_cache_is_refused(library, table, slot):
         case.run(library)
 
 
-def test_key_too_large_for_float16_points_to_bfloat16(library):
-    case = Case([(5, 3)], 1, 1, 8, None, torch.float16)
-    case.new[0, 1, 2] = 7e4
-    with pytest.raises(OverflowError, match="--dtype bfloat16"):
-        case.run(library)
+@pytest.mark.parametrize("half", [0, 1], ids=["key", "value"])
+def test_number_too_large_for_float16_spoils_only_its_own_request(library, half):
+    case = Case([(5, 3), (5, 1)], 1, 1, 8, None, torch.float16)
+    case.new[half, 1, 2] = -7e4
+    assert case.run(library).isnan().any(1).tolist() == [False, True, True, False]
+
+
+def test_batch_of_another_size_is_refused(library):
+    case = Case([(5, 3)], 1, 1, 8, None, torch.float32)
+    with pytest.raises(ValueError, match="as many queries"):
+        case.run(library, queries=case.queries[:2])
+
+
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_draft_has_the_same_bits_as_when_it_is_decoded(library, window, dtype):
+    case = Case([(760, 12)], 2, 4, 32, window, dtype)
+    batch = dataclasses.replace(case.batch, rounding=Rounding.AS_DECODE)
+    together = case.run(library, batch)
+    for draft in range(12):
+        keys = 761 + draft
+        alone = PagedBatch(batch.slots[:keys], batch.new_slots, [keys], [1], [0], window)
+        assert torch.equal(case.run(library, alone, case.queries[draft, None])[0], together[draft])
+
+
+def int8_case(requests, head_dim):
+    """All keys are new, and the heads' sizes differ by orders of magnitude."""
+    case = Case(requests, 3, 4, head_dim, 100, torch.bfloat16)
+    slots = case.batch.slots
+    sizes = 10 ** torch.randint(-6, 1, (2, len(slots), 3)).float()
+    case.new = case.final[:, slots].float() * sizes.repeat_interleave(head_dim, 2)
+    case.batch = dataclasses.replace(case.batch, new_slots=slots)
+    case.cache = torch.zeros(case.cache.shape, dtype=torch.int8)
+    return case
+
+
+@pytest.mark.parametrize("head_dim", [16, 24, 128])
+def test_int8_cache_rounds_each_head_by_itself_and_is_read_as_it_stands(library, head_dim):
+    case = int8_case([(300, 1), (130, 40), (20, 2)], head_dim)
+    found = case.run(library)
+    case.final = reference.read_int8_cache(case.cache, head_dim)
+    heads = case.new.unflatten(2, (-1, head_dim))
+    errors = (case.final[:, case.batch.slots].view(heads.shape) - heads).abs()
+    steps = errors / heads.abs().amax(3, keepdim=True) * 125
+    assert steps[..., :16].max() <= 1
+    assert (steps[..., 16:] <= 0.5).all()
+    torch.testing.assert_close(
+        found.double(), case.expected(), atol=TOLERANCES[torch.bfloat16], rtol=0
+    )
+
+
+@pytest.mark.parametrize("new", [1, 30], ids=["decode", "prefill"])
+@pytest.mark.parametrize("half", [0, 1], ids=["key", "value"])
+def test_int8_cache_keeps_a_nan_from_the_tokens_before_it(library, new, half):
+    case = int8_case([(20, new)], 32)
+    case.new[half, -1, 5] = torch.nan
+    assert case.run(library).isnan().any(1).tolist() == [False] * (new - 1) + [True]
 
 
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_invariant_query_has_the_same_bits_alone_as_in_its_prompt(library, window, dtype):
     case = Case([(0, 230)], 2, 3, 24, window, dtype)
-    batch = dataclasses.replace(case.batch, invariant=True)
+    batch = dataclasses.replace(case.batch, rounding=Rounding.AS_PREFILL)
     whole = case.run(library, batch)
     assert torch.equal(case.run(library, batch.with_queries([1]), case.queries[-1:]), whole[-1:])

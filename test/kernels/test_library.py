@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_cohere.cpu import library as libraries
-from sglang_cohere.cpu.abi import Library
+from sglang_cohere.cpu.abi import Kernel, Library
 from sglang_cohere.cpu.self_check import check_against
 from sglang_cohere.settings import ISA
 
@@ -26,12 +26,12 @@ def test_set_that_the_cpu_lacks_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kernel", ["sc_pack", "sc_unpack", "sc_multiply", "sc_prepare_heads", "sc_attend"]
+    "kernel", ["sc_pack", "sc_unpack", Kernel.MULTIPLY, Kernel.PREPARE_HEADS, Kernel.ATTEND]
 )
 def test_kernel_that_disagrees_stops_the_start(monkeypatch, kernel):
     class Broken(Library):
         def call(self, name, *arguments):
-            if name != kernel:
+            if kernel != (arguments[0][0] if name == "sc_run" else name):
                 super().call(name, *arguments)
 
     portable = libraries.load_library("portable")

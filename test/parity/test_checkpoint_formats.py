@@ -195,6 +195,16 @@ def test_fp8_cache_takes_a_byte_a_value_and_uses_the_scales(
     assert right < wrong / 2
 
 
+def test_int8_cache_takes_a_byte_a_value_and_is_close_to_the_reference(exported):
+    flags = ["--kv-cache-dtype", "int8", "--dtype", "float32", "--max-total-tokens", 2**18]
+    with serve(exported / "source", *flags) as server:
+        usage = server.memory_usage()
+        replies = ask(server, [prompt(40), prompt(70)], prompt_logprobs=True)
+    slots = usage["token_capacity"] + 3 * usage["token_capacity_swa"]
+    assert usage["kvcache"] == pytest.approx(slots * 2 * 2 * 64 / 2**30, rel=0.02)
+    assert 1e-4 < errors(Reference(exported / "source"), replies).mean() < BFLOAT16_MEAN_ERROR
+
+
 @slow
 def test_bias_that_is_not_zero_stops_the_start(exported, tmp_path):
     folder = shutil.copytree(exported / "gptq-4", tmp_path / "model")

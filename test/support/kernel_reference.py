@@ -82,6 +82,13 @@ def attend(
     return torch.cat(results)
 
 
+def read_int8_cache(cache: Tensor, head_dim: int) -> Tensor:
+    """The lowest bits of a head's first 16 codes are its bfloat16 scale."""
+    codes = cache.unflatten(-1, (-1, head_dim))
+    bits = ((codes[..., :16].int() & 1) << torch.arange(16)).sum(-1, keepdim=True)
+    return (codes * bits.short().view(torch.bfloat16).float()).flatten(-2)
+
+
 def rotate_groups(x: Tensor, group: int) -> Tensor:
     """The Hadamard transform of each group of inputs, after padding to whole groups."""
     hadamard = torch.ones(1, 1)

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pp-size", type=_count, default=1, help="pipeline stages among the devices (1)")
     add("--quantization", choices=QUANTISED_BITS, help="int8, int5 or int4 on a CPU, fp8 on a GPU")
     add("--weight-bits", type=_size, help="of a quantised checkpoint, scales included (its own)")
-    add("--kv-cache-dtype", choices=("fp8_e4m3", "fp8_e5m2"))
+    add("--kv-cache-dtype", choices=("fp8_e4m3", "fp8_e5m2", "int8"))
     add("--attention-backend", help="a GPU's. aiter and torch_native fit far fewer requests")
     add("--reserve", type=_memory, help="GiB on each device for all but weights and KV cache")
     add("--json", action="store_true", help="print JSON instead of text")

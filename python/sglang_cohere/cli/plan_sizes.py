@@ -61,6 +61,8 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
         )
     if args.quantization and args.cpu == (args.quantization == "fp8"):
         raise ValueError("--quantization is int8, int5 or int4 with --cpu, and fp8 without it.")
+    if args.kv_cache_dtype == "int8" and not args.cpu:
+        raise ValueError("--kv-cache-dtype int8 is for a CPU. Add --cpu, or use fp8_e4m3.")
     if args.cpu and args.attention_backend:
         raise ValueError("--attention-backend is for a GPU. Drop it, or drop --cpu.")
     if args.attention_backend:

@@ -2,7 +2,7 @@
 
 import ctypes
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_uint8, c_void_p
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FP8_DTYPES = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
-CACHE_DTYPES = DTYPES | FP8_DTYPES
+CACHE_DTYPES = DTYPES | FP8_DTYPES | {torch.int8: 5}
 FACTOR_DTYPES = DTYPES | {torch.float8_e4m3fn: 3, torch.int8: 5}
 # The kernels' dtype for integer codes of each width in bits.
 INTEGER_DTYPES = {8: 5, 4: 6, 5: 7, 6: 8}
@@ -26,6 +26,22 @@ class Epilogue(enum.IntEnum):
     SWIGLU = 2
     GATE = 3
     GELU = 4
+
+
+class Rounding(enum.IntEnum):
+    """Attention's two kernels round differently. Each gives a query the same bits in any batch."""
+
+    AS_FASTEST = 0
+    AS_PREFILL = 1
+    AS_DECODE = 2
+
+
+class Kernel(enum.IntEnum):
+    MULTIPLY = 0
+    MULTIPLY_BESIDE = 1
+    RUN_EXPERTS = 2
+    PREPARE_HEADS = 3
+    ATTEND = 4
 
 
 class Nibbles:
@@ -95,12 +111,24 @@ class Section(Structure):
     _fields_ = (("out", Rows), ("first_panel", c_int64), ("epilogue", c_int64), ("bias", c_void_p))
 
 
+class Multiplication(Structure):
+    _fields_ = (
+        ("x", Rows),
+        ("norm", Norm),
+        ("matrix", POINTER(Packed)),
+        ("sections", POINTER(Section)),
+        ("section_count", c_int64),
+    )
+
+
 class Expert(Structure):
     _fields_ = (("gate", Packed), ("up", Packed), ("down", Packed))
 
 
 class Experts(Structure):
     _fields_ = (
+        ("x", Rows),
+        ("norm", Norm),
         ("router", Packed),
         ("experts", POINTER(Expert)),
         ("count", c_int64),
@@ -110,11 +138,23 @@ class Experts(Structure):
         ("normalise", c_int64),
         ("scale", c_double),
         ("keep_residual", c_int64),
+        ("shared", Rows),
     )
 
 
 class Heads(Structure):
     _fields_ = (("values", Rows), ("norm", Norm))
+
+
+class Preparation(Structure):
+    _fields_ = (
+        ("parts", POINTER(Heads)),
+        ("part_count", c_int64),
+        ("head_dim", c_int64),
+        ("table", Rows),
+        ("positions", c_void_p),
+        ("axes", c_char_p),
+    )
 
 
 class Batch(Structure):
@@ -123,9 +163,13 @@ class Batch(Structure):
         ("slots", c_void_p),
         ("requests", c_void_p),
         ("request_count", c_int64),
+        ("query_count", c_int64),
+        ("new_slot_count", c_int64),
+        ("lowest_slot", c_int64),
+        ("highest_slot", c_int64),
         ("window", c_int64),
         ("both_ways", c_int64),
-        ("invariant", c_int64),
+        ("rounding", c_int64),
     )
 
 
@@ -137,7 +181,7 @@ class Attention(Structure):
         ("new_values", Rows),
         ("key_cache", Rows),
         ("value_cache", Rows),
-        ("batch", Batch),
+        ("batch", POINTER(Batch)),
         ("head_dim", c_int64),
         ("scale", c_double),
         ("key_scale", c_double),
@@ -149,17 +193,14 @@ class Attention(Structure):
 _SIGNATURES = {
     "sc_pack": (POINTER(Rows), POINTER(Packed), POINTER(Feedback), c_int64, c_int64, c_int64),
     "sc_unpack": (POINTER(Packed), c_int64, c_void_p, POINTER(Rows)),
-    "sc_multiply": (POINTER(Rows), POINTER(Norm), POINTER(Packed), POINTER(Section), c_int64),
-    "sc_run_experts": (POINTER(Rows), POINTER(Norm), POINTER(Experts)),
-    "sc_prepare_heads": (POINTER(Heads), c_int64, c_int64, POINTER(Rows), c_void_p, c_char_p),
-    "sc_attend": (POINTER(Attention),),
+    "sc_run": (c_char_p, c_int64),
     "sc_sample": (POINTER(Rows), c_void_p, c_void_p),
 }
 
 _FAILURES = {
     1: (MemoryError, "The CPU kernels ran out of memory. Lower --chunked-prefill-size."),
     2: (IndexError, "A token, a KV slot or a position lies outside its table."),
-    3: (OverflowError, "A key or value is too large for float16. Start with --dtype bfloat16."),
+    3: (ValueError, "A batch does not have as many queries and new keys as attention was given."),
     4: (FloatingPointError, "The weights or the probabilities are not finite."),
 }
 
@@ -178,10 +219,6 @@ class Library:
         if status:
             error, message = _FAILURES[status]
             raise error(message)
-
-    def bind(self, name: str, *arguments: object, keep: object) -> Callable[[], None]:
-        """A call to make later. It holds on to `keep`, whose memory the arguments point to."""
-        return lambda _=keep: self.call(name, *arguments)  # type: ignore[misc]
 
 
 def size_class(tokens: int) -> int:

@@ -1,6 +1,7 @@
 """Attention over a paged cache."""
 
 import array
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -11,9 +12,12 @@ import torch
 from torch import Tensor
 
 from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.abi import Rounding
+from sglang_cohere.cpu.calls import Step, bind_call
 
-# This mirrors kMaxHeadDim in csrc/paged.h.
+# These mirror kMaxHeadDim and kScaleBits in csrc/.
 MAX_HEAD_DIM = 256
+MIN_INT8_HEAD_DIM = 16
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,7 @@ class PagedBatch:
     """The position of a request's first key."""
     window: int | None
     both_ways: bool = False
-    invariant: bool = False
-    """Whether each result must have the same bits in any batch, which slows short runs."""
+    rounding: Rounding = Rounding.AS_FASTEST
 
     @classmethod
     def ending_in_new(
@@ -41,13 +44,13 @@ class PagedBatch:
         queries: list[int],
         starts: list[int],
         window: int | None,
-        invariant: bool = False,
+        rounding: Rounding = Rounding.AS_FASTEST,
     ) -> "PagedBatch":
         """A batch in which the queries' own keys are the new ones."""
         spans = zip(itertools.accumulate(keys), queries, strict=True)
         every = slots.numpy()  # NumPy's slices cost a fraction of PyTorch's.
         new_slots = torch.from_numpy(np.concatenate([every[end - n : end] for end, n in spans]))
-        return cls(slots, new_slots, keys, queries, starts, window, invariant=invariant)
+        return cls(slots, new_slots, keys, queries, starts, window, rounding=rounding)
 
     def with_queries(self, queries: list[int]) -> "PagedBatch":
         return dataclasses.replace(self, queries=queries)
@@ -66,83 +69,69 @@ class PagedBatch:
             first_slot = first_slot + keys
         return fields
 
-    @functools.cached_property
-    def rows(self) -> tuple[int, int]:
-        """How many queries and how many new keys the batch has."""
-        return sum(self.queries), self.new_slots.numel()
-
-    @functools.cached_property
-    def described(self) -> abi.Batch:
+    def describe(self) -> abi.Batch:
+        slots = np.concatenate([self.slots.numpy(), self.new_slots.numpy()])
         return abi.Batch(
             abi.address_of_indices(self.new_slots, self.new_slots.numel()),
             abi.address_of_indices(self.slots, sum(self.keys)),
             self.requests.buffer_info()[0],
-            len(self.keys),
+            *(len(self.keys), sum(self.queries), self.new_slots.numel()),
+            *(slots.min(initial=0), slots.max(initial=0)),
             -1 if self.window is None else self.window,
             self.both_ways,
-            self.invariant,
+            self.rounding,
         )
 
 
-class BoundAttention:
-    """Attention on fixed tensors of [row, heads x head_dim], whose sizes are checked once."""
+class CurrentBatch:
+    """The batch that bound attention calls read. It changes from step to step."""
 
-    def __init__(
-        self,
-        library: abi.Library,
-        queries: Tensor,
-        new: tuple[Tensor, Tensor],
-        cache: tuple[Tensor, Tensor],
-        head_dim: int,
-        scale: float,
-        out: Tensor,
-    ) -> None:
-        capacity, kv_width = cache[0].shape
-        width = queries.shape[1]
-        if head_dim % 2 or head_dim > MAX_HEAD_DIM or kv_width % head_dim or width % kv_width:
-            raise ValueError(
-                f"Cannot attend with {width} query and {kv_width} key values "
-                f"in heads of {head_dim}."
-            )
-        if cache[0].dtype != cache[1].dtype:
-            raise ValueError(f"The cache mixes {cache[0].dtype} keys and {cache[1].dtype} values.")
-        self.queries = queries
-        self.out = out
-        self._new = new
-        self._rebind = functools.partial(
-            BoundAttention, library, queries, cache=cache, head_dim=head_dim, scale=scale, out=out
+    def __init__(self, batch: PagedBatch | None = None) -> None:
+        self.pointer = ctypes.pointer(abi.Batch())
+        if batch:
+            self.set(batch)
+
+    def set(self, batch: PagedBatch) -> None:
+        self.pointer[0] = batch.describe()
+        self.batch = batch
+
+
+def bind_attention(
+    library: abi.Library,
+    batch: CurrentBatch,
+    queries: Tensor,
+    new: tuple[Tensor, Tensor],
+    cache: tuple[Tensor, Tensor],
+    head_dim: int,
+    scale: float,
+    out: Tensor,
+    cache_scales: tuple[float, float] = (1, 1),
+) -> Step:
+    """A call that stores the new keys and values, divided by `cache_scales`, and then attends.
+
+    Each tensor is [row, heads x head_dim].
+    """
+    capacity, kv_width = cache[0].shape
+    width = queries.shape[1]
+    least = MIN_INT8_HEAD_DIM if cache[0].dtype == torch.int8 else 2
+    is_head_right = head_dim % 2 == 0 and least <= head_dim <= MAX_HEAD_DIM
+    if not is_head_right or kv_width % head_dim or width % kv_width:
+        raise ValueError(
+            f"Cannot attend with {width} query and {kv_width} key values in heads of {head_dim}."
         )
-        self._rows = (len(queries), len(new[0]))
-        self._described = abi.Attention(
-            abi.rows_of(queries),
-            abi.rows_of(out, len(queries), width),
-            abi.rows_of(new[0], None, kv_width),
-            abi.rows_of(new[1], len(new[0]), kv_width),
-            abi.rows_of(cache[0], dtypes=abi.CACHE_DTYPES),
-            abi.rows_of(cache[1], capacity, kv_width, abi.CACHE_DTYPES),
-            head_dim=head_dim,
-            scale=scale,
-        )
-        self._library = library
-
-    def run(self, batch: PagedBatch, cache_scales: tuple[float, float] = (1, 1)) -> None:
-        """Stores the new keys and values, divided by `cache_scales`, then attends."""
-        if batch.rows != self._rows:
-            raise ValueError(f"Expected {batch.rows} queries and new keys, not {self._rows}.")
-        described = self._described
-        described.batch = batch.described
-        described.key_scale, described.value_scale = cache_scales
-        self._library.call("sc_attend", described)
-
-    def run_or_spoil(self, batch: PagedBatch, cache_scales: tuple[float, float]) -> None:
-        """Like `run`, but a token that overflows a float16 cache makes only its request NaN."""
-        try:
-            self.run(batch, cache_scales)
-        except OverflowError:
-            new = self._new
-            overflows = (new[0].half().isinf() | new[1].half().isinf()).any(1, keepdim=True)
-            keys, values = (rows.masked_fill(overflows, torch.nan) for rows in new)
-            self._rebind((keys, values)).run(batch, cache_scales)
+    if cache[0].dtype != cache[1].dtype:
+        raise ValueError(f"The cache mixes {cache[0].dtype} keys and {cache[1].dtype} values.")
+    arguments = abi.Attention(
+        abi.rows_of(queries),
+        abi.rows_of(out, len(queries), width),
+        abi.rows_of(new[0], None, kv_width),
+        abi.rows_of(new[1], len(new[0]), kv_width),
+        abi.rows_of(cache[0], dtypes=abi.CACHE_DTYPES),
+        abi.rows_of(cache[1], capacity, kv_width, abi.CACHE_DTYPES),
+        batch.pointer,
+        *(head_dim, scale, *cache_scales),
+    )
+    return bind_call(library, abi.Kernel.ATTEND, arguments, keep=(batch, queries, new, cache, out))
 
 
 def attend(
@@ -156,7 +145,8 @@ def attend(
     out: Tensor,
     cache_scales: tuple[float, float] = (1, 1),
 ) -> None:
-    BoundAttention(library, queries, new, cache, head_dim, scale, out).run(batch, cache_scales)
+    current = CurrentBatch(batch)
+    bind_attention(library, current, queries, new, cache, head_dim, scale, out, cache_scales)()
 
 
 def attend_without_cache(

@@ -1,5 +1,6 @@
 """A layer's routed experts, which run in one call of csrc/experts.h."""
 
+import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from sglang_cohere.cpu import abi
 from sglang_cohere.cpu.abi import Epilogue
+from sglang_cohere.cpu.calls import Step, bind_call
 from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.cpu.matrices.storage import Storage
@@ -44,14 +46,21 @@ class PackedExperts(nn.Module):
     """Holds the experts numbered in `held`, and of each the `columns` of its width."""
 
     def __init__(
-        self, spec: ExpertsSpec, storage: Storage, hidden: int, held: range, columns: range
+        self,
+        spec: ExpertsSpec,
+        storage: Storage,
+        hidden: int,
+        held: range,
+        columns: range,
+        void_calls: Callable[[], None] = lambda: None,
     ) -> None:
+        """`void_calls` is called when the tensors move, which voids the calls bound before."""
         super().__init__()
         self._spec = spec
         self._hidden = hidden
         self._columns = slice(columns.start, columns.stop)
         self._width = len(columns)
-        self._described: abi.Experts | None = None
+        self._void_calls = void_calls
         # Rounding the router would change which experts a token gets.
         exact = dataclasses.replace(storage, quantization=None)
         self.gate = exact.matrix(hidden, {"scores": Part(spec.count)})
@@ -60,19 +69,27 @@ class PackedExperts(nn.Module):
         router.weight.weight_reader = functools.partial(router.read_part, "scores")
         self.experts: Any = nn.ModuleDict({str(index): self._expert(storage) for index in held})
 
-    def bind(self, x: Tensor, norm: Norm, keep_residual: bool = True) -> Callable[[], None]:
-        """A call that adds the experts' results for norm(x) to x, or else replaces x by them."""
-        rows = abi.rows_of(x, None, self._hidden, {torch.float32: abi.DTYPES[torch.float32]})
-        normalise = describe_norm(norm, 1, self._hidden)
-        library = self.gate.pieces()[0].library
+    def bind(
+        self, x: Tensor, norm: Norm, keep_residual: bool = True, shared: Tensor | None = None
+    ) -> Step:
+        """A call that adds the experts' results for norm(x) to x, or else replaces x by them.
 
-        def run(_: object = (x, norm)) -> None:
-            if self._described is None:
-                self._described = self._describe()
-            self._described.keep_residual = keep_residual
-            library.call("sc_run_experts", rows, normalise, self._described)
-
-        return run
+        It also gives the activations of the `shared` experts the layer's scale.
+        """
+        spec = self._spec
+        (router,) = self.gate.pieces()
+        arguments = abi.Experts(
+            abi.rows_of(x, None, self._hidden, {torch.float32: abi.DTYPES[torch.float32]}),
+            describe_norm(norm, 1, self._hidden),
+            router.describe(),
+            self._described,
+            *(spec.count, spec.active, self._width),
+            *(spec.sigmoid, spec.normalise, spec.scale, keep_residual),
+            abi.Rows() if shared is None else abi.rows_of(shared, len(x)),
+        )
+        return bind_call(
+            router.library, abi.Kernel.RUN_EXPERTS, arguments, keep=(x, norm, shared, self)
+        )
 
     def balance(self, sample: Tensor) -> None:
         for expert in self.experts.values():
@@ -80,7 +97,8 @@ class PackedExperts(nn.Module):
 
     def forget_addresses(self) -> None:
         """Call this when the experts' tensors have moved."""
-        self._described = None
+        vars(self).pop("_described", None)
+        self._void_calls()
 
     def _expert(self, storage: Storage) -> PackedExpert:
         expert = PackedExpert(storage, self._hidden, self._width)
@@ -102,13 +120,9 @@ class PackedExperts(nn.Module):
 
         return load
 
-    def _describe(self) -> abi.Experts:
-        spec = self._spec
+    @functools.cached_property
+    def _described(self) -> "ctypes.Array[abi.Expert]":
         experts = (abi.Expert * self._spec.count)()
         for index, expert in self.experts.items():
             experts[int(index)] = expert.describe()
-        (router,) = self.gate.pieces()
-        sizes = spec.count, spec.active, self._width
-        return abi.Experts(
-            router.describe(), experts, *sizes, spec.sigmoid, spec.normalise, spec.scale
-        )
+        return experts

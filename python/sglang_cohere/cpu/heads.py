@@ -1,11 +1,13 @@
 """The per-head norm and the rotary embedding, in place."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from sglang_cohere.cpu import abi
+from sglang_cohere.cpu.calls import Step, bind_call
 from sglang_cohere.cpu.norm import Norm, describe_norm
 
 
@@ -16,7 +18,7 @@ def bind_heads(
     table: Tensor | None,
     positions: Tensor,
     axes: Sequence[int] = (),
-) -> Callable[[], None]:
+) -> Step:
     """A call that normalises, then rotates, each [token, heads x head_dim].
 
     `table` has [cos | sin] rows. With `axes`, a token has three positions, of which each pair takes
@@ -31,16 +33,15 @@ def bind_heads(
         described[index] = abi.Heads(
             _float32_rows(values, tokens, heads * head_dim), describe_norm(norm, heads, head_dim)
         )
-    return library.bind(
-        "sc_prepare_heads",
+    arguments = abi.Preparation(
         described,
         len(parts),
         head_dim,
-        None if table is None else _float32_rows(table, None, head_dim),
+        abi.Rows() if table is None else _float32_rows(table, None, head_dim),
         abi.address_of_indices(positions, 3 * tokens if axes else tokens),
         bytes(axes) or None,
-        keep=(parts, table, positions),
     )
+    return bind_call(library, abi.Kernel.PREPARE_HEADS, arguments, keep=(parts, table, positions))
 
 
 def normalise_rows(library: abi.Library, x: Tensor, norm: Norm) -> Tensor:
@@ -48,7 +49,8 @@ def normalise_rows(library: abi.Library, x: Tensor, norm: Norm) -> Tensor:
     out = x.clone()
     width = out.shape[1]
     whole = abi.Heads(_float32_rows(out, None, width), describe_norm(norm, 1, width))
-    library.call("sc_prepare_heads", whole, 1, width, None, None, None)
+    arguments = abi.Preparation(ctypes.pointer(whole), 1, width)
+    bind_call(library, abi.Kernel.PREPARE_HEADS, arguments, keep=None)()
     return out
 
 

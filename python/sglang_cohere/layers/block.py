@@ -1,5 +1,6 @@
 """The parallel block, built from SGLang's layers, and the choice among its forms."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.distributed import tensor_model_parallel_all_reduce
@@ -63,6 +64,14 @@ def make_blocks(spec: ModelSpec, runtime: Runtime, prefix: str) -> nn.ModuleList
         return _FORMS[runtime.block_form](spec, index, runtime, name)
 
     return make_stage_layers(len(spec.layers), make, prefix)
+
+
+def can_run_as_one(blocks: Sequence[nn.Module]) -> bool:
+    """Whether `PackedBlock.forward_all` computes all that these blocks would, hooks included."""
+    return all(
+        isinstance(block, PackedBlock) and not (block._forward_hooks or block._forward_pre_hooks)
+        for block in blocks
+    )
 
 
 def _mlp_class(spec: ModelSpec, index: int) -> Any:

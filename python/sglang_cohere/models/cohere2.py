@@ -13,8 +13,9 @@ from sglang_cohere.host.model.outputs import captured_layers, is_prompt
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.host.model.served import ServedModel
 from sglang_cohere.layers import last_layer
-from sglang_cohere.layers.block import make_blocks
+from sglang_cohere.layers.block import can_run_as_one, make_blocks
 from sglang_cohere.layers.norm import Norm
+from sglang_cohere.layers.packed.block import PackedBlock
 from sglang_cohere.layers.stream import Stream
 from sglang_cohere.layers.vocabulary import make_embedding, make_head, table_for_draft
 from sglang_cohere.spec import ModelSpec
@@ -53,25 +54,34 @@ class CohereModel(nn.Module):
             stream = Stream(input_embeds)
         else:
             stream = Stream(pp_proxy_tensors["hidden_states"])
-        captured = {}
+        captured: dict[int, Tensor] = {}
         deep: tuple[Tensor, ...] = ()
         if input_deepstack_embeds is not None:
             deep = input_deepstack_embeds.split(stream.residual.shape[1], dim=1)
-        for index in self._stage.layers:
+        layers = self._stage.layers
+        blocks: list[Any] = list(self.layers)[layers.start : layers.stop]
+        if not (is_prompt(forward_batch) or self.captured_layers or deep) and can_run_as_one(
+            blocks
+        ):
+            return self._hand_on(PackedBlock.forward_all(blocks, stream, positions), captured)
+        for index, block in zip(layers, blocks, strict=True):
             if index == self._split_layer and is_prompt(forward_batch) and not self.captured_layers:
-                return last_layer.begin(self.layers[index], stream, positions, forward_batch)
-            stream = self.layers[index](stream, positions, forward_batch)
+                return last_layer.begin(block, stream, positions, forward_batch)
+            stream = block(stream, positions, forward_batch)
             if index < len(deep):
                 stream.residual.add_(deep[index])
             if index in self.captured_layers:
                 captured[index] = stream.total()
+        return self._hand_on(stream, captured)
+
+    def embed(self, input_ids: Tensor, forward_batch: Any) -> Tensor:
+        return self.embed_tokens(input_ids)
+
+    def _hand_on(self, stream: Stream, captured: dict[int, Tensor]) -> Any:
         if not self._stage.is_last:
             return PPProxyTensors({"hidden_states": stream.total()})
         _, final = self.norm.of_stream(stream)
         return (final, [captured[index] for index in self.captured_layers]) if captured else final
-
-    def embed(self, input_ids: Tensor, forward_batch: Any) -> Tensor:
-        return self.embed_tokens(input_ids)
 
 
 class CohereForCausalLM(ServedModel):

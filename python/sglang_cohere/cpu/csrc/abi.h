@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-enum Status : int { kOk, kOutOfMemory, kIndexOutOfRange, kHalfOverflow, kNotFinite };
+enum Status : int { kOk, kOutOfMemory, kIndexOutOfRange, kWrongSize, kNotFinite };
 enum Dtype : int64_t {
   kFloat32,
   kBfloat16,
@@ -98,13 +98,25 @@ struct Section {
   const float* bias;  // If present, added to each output first. Not with kSwiglu.
 };
 
+// Multiplies norm(x) by the matrix and applies each section's epilogue.
+struct Multiplication {
+  Rows x;
+  Norm norm;
+  const Packed* matrix;
+  const Section* sections;
+  int64_t section_count;
+};
+
 // One SwiGLU expert. It is another rank's when `down.data` is null.
 struct Expert {
   Packed gate, up;  // When `up.data` is null, the panels of `gate` alternate between the two.
   Packed down;
 };
 
+// Routes each float32 row of norm(x), and adds its experts' weighted results to x.
 struct Experts {
+  Rows x;
+  Norm norm;
   Packed router;
   const Expert* experts;
   int64_t count, active;
@@ -112,12 +124,24 @@ struct Experts {
   int64_t sigmoid, normalise;  // The weights are a sigmoid or an exponential of the scores.
   double scale;
   int64_t keep_residual;
+  Rows
+      shared;  // The shared experts' activations, which take the scale too. It may have no columns.
 };
 
 // Float32 queries or keys, changed in place. The norm has one weight row per head.
 struct Heads {
   Rows values;
   Norm norm;
+};
+
+// Normalises each head, then rotates it.
+struct Preparation {
+  const Heads* parts;
+  int64_t part_count, head_dim;
+  Rows table;  // A row is [cos | sin]. Nothing is rotated when `table.data` is null.
+  const int64_t* positions;
+  // If present, a token has three positions, and pair i is split and takes position `axes[i]`.
+  const uint8_t* axes;
 };
 
 // One request of a batch. Its queries belong to its last `queries` keys.
@@ -127,25 +151,44 @@ struct Request {
   int64_t first_position;  // The position of its first key.
 };
 
+// The prefill and the decode kernel round differently. Each gives a query the same bits in any
+// batch.
+enum Rounding : int64_t { kAsFastest, kAsPrefill, kAsDecode };
+
 // Where a step's keys lie in the cache. All layers of one kind share it.
 struct Batch {
   const int64_t* new_slots;
   const int64_t* slots;
   const Request* requests;
-  int64_t request_count;
+  int64_t request_count, query_count, new_slot_count;
+  int64_t lowest_slot, highest_slot;
   int64_t window;     // The keys that a query sees before its own, or -1 for all.
   int64_t both_ways;  // Whether a query sees all later keys too.
-  int64_t invariant;  // Whether a query must get the same bits in any batch.
+  Rounding rounding;
 };
 
 struct Attention {
   Rows queries, out;
   Rows new_keys, new_values;  // Written to the batch's `new_slots` before anything is read.
   Rows key_cache, value_cache;
-  Batch batch;
+  const Batch* batch;
   int64_t head_dim;
   double scale;
   double key_scale, value_scale;  // The cache holds keys and values divided by these.
+};
+
+enum Kernel : int64_t {
+  kMultiply,
+  kMultiplyBeside,  // Follows another product, and touches nothing that the other writes.
+  kRunExperts,
+  kPrepareHeads,
+  kAttend,
+};
+
+// The arguments are a Multiplication, Experts, a Preparation or an Attention.
+struct Call {
+  Kernel kernel;
+  const void* arguments;
 };
 
 // Which tokens may be drawn from one row of probabilities.
@@ -165,20 +208,8 @@ SC_EXPORT Status sc_pack(const Rows* source, const Packed* matrix, const Feedbac
 SC_EXPORT Status sc_unpack(const Packed* matrix, int64_t matrix_outputs, const int64_t* outputs,
                            const Rows* out, int threads);
 
-// Multiplies norm(x) by the matrix and applies each section's epilogue.
-SC_EXPORT Status sc_multiply(const Rows* x, const Norm* norm, const Packed* matrix,
-                             const Section* sections, int64_t section_count, int threads);
-
-// Routes each float32 row of norm(x), and adds its experts' weighted results to x.
-SC_EXPORT Status sc_run_experts(const Rows* x, const Norm* norm, const Experts* experts,
-                                int threads);
-
-// Normalises each head, then rotates it. A row of `table` is [cos | sin]; null skips that.
-SC_EXPORT Status sc_prepare_heads(const Heads* parts, int64_t part_count, int64_t head_dim,
-                                  const Rows* table, const int64_t* positions, const uint8_t* axes,
-                                  int threads);
-
-SC_EXPORT Status sc_attend(const Attention* attention, int threads);
+// Makes the calls in order, until one fails.
+SC_EXPORT Status sc_run(const Call* calls, int64_t count, int threads);
 
 // Draws one token from each float32 row.
 SC_EXPORT Status sc_sample(const Rows* probabilities, const Draw* draws, int64_t* tokens,

@@ -4,73 +4,73 @@
 #include "attention_decode.h"
 #include "attention_prefill.h"
 
-inline bool any_infinite(const Half* values, int64_t count) {
-  bool found = false;
-  for (int64_t i = 0; i < count; ++i) found |= (values[i].bits & 0x7fff) == 0x7c00;
-  return found;
-}
-
-// A key is masked out, but a value only gets a weight of zero, so a NaN value would spoil the
-// tokens before it. Its key is made NaN in its place.
+// A key is masked out, but a value only gets a weight of zero, so a value that the cache cannot
+// hold would spoil the tokens before it. Its key is made NaN in its place.
 template <class Cache>
-void store_token(const Paged<Cache>& batch, int64_t token, Cache* key, Cache* value) {
+void store_head(const Paged<Cache>& batch, int64_t token, int64_t kv_head) {
+  // From here on, float16 rounds to infinity.
+  constexpr float kLimit = std::is_same_v<Cache, Half> ? 65520.f : INFINITY;
+  const int64_t dim = batch.head_dim, column = kv_head * dim;
+  float keys[kMaxHeadDim], values[kMaxHeadDim];
+  read_row(batch.new_keys, token, column, dim, keys);
+  read_row(batch.new_values, token, column, dim, values);
   const float key_scale = batch.key_scale, value_scale = batch.value_scale;
-  auto lanes_of = [&](const Rows& from, int64_t i) {
-    Floats lanes = {};
-    with_element(from.dtype, [&](auto element) {
-      lanes = load(row_of<decltype(element)>(from, token) + i, from.columns - i);
-    });
-    return lanes;
-  };
-  for (int64_t i = 0, left = batch.new_keys.columns; left > 0; i += kLanes, left -= kLanes) {
-    const Floats values = lanes_of(batch.new_values, i) / value_scale;
-    const auto is_finite = abs(values) < INFINITY;
-    store(key + i, is_finite ? lanes_of(batch.new_keys, i) / key_scale : splat(NAN), left);
-    store(value + i, is_finite ? values : Floats{}, left);
+  Floats misfits = {};
+  for (int64_t i = 0; i < dim; i += kLanes) {
+    const Floats key = load(keys + i, dim - i) / key_scale;
+    const Floats value = load(values + i, dim - i) / value_scale;
+    const auto fits = (abs(key) < kLimit) & (abs(value) < kLimit);
+    store(keys + i, fits ? key : Floats{});
+    store(values + i, fits ? value : Floats{});
+    misfits = fits ? misfits : splat(1);
+  }
+  const bool is_broken = max_lane(misfits) > 0;
+  Cache* key = row_of<Cache>(batch.key_cache, batch.new_slots[token]) + column;
+  Cache* value = row_of<Cache>(batch.value_cache, batch.new_slots[token]) + column;
+  if constexpr (kIsScaled<Cache>) {
+    store_scaled(keys, dim, is_broken, key);
+    store_scaled(values, dim, false, value);
+  } else {
+    if (is_broken) keys[0] = NAN;
+    convert(keys, key, dim);
+    convert(values, value, dim);
   }
 }
 
 template <class Cache>
-Status store_new_tokens(const Paged<Cache>& batch, int threads) {
-  constexpr int64_t kTokensWorthThreads = 32;
-  const int64_t tokens = batch.new_keys.rows, columns = batch.key_cache.columns;
-  bool overflow = false;
-#pragma omp parallel for num_threads(threads) \
-    reduction(| : overflow) if (tokens >= kTokensWorthThreads)
-  for (int64_t token = 0; token < tokens; ++token) {
-    Cache* key = row_of<Cache>(batch.key_cache, batch.new_slots[token]);
-    Cache* value = row_of<Cache>(batch.value_cache, batch.new_slots[token]);
-    store_token(batch, token, key, value);
-    if constexpr (std::is_same_v<Cache, Half>)
-      overflow |= any_infinite(key, columns) || any_infinite(value, columns);
-  }
-  return overflow ? kHalfOverflow : kOk;
-}
-
-template <class Cache>
-Status attend(const Attention& attention, int threads) {
+Status attend_in(const Attention& attention, Team& team) {
+  constexpr int64_t kTokensWorthThreads = 8;
   const Paged<Cache> batch(attention);
   const Request *begin = batch.requests, *end = begin + batch.request_count;
-  const int64_t capacity = batch.key_cache.rows;
-  if (!all_below(batch.new_slots, batch.new_keys.rows, capacity)) return kIndexOutOfRange;
-  for (const Request* request = begin; request < end; ++request)
-    if (!all_below(batch.slots + request->first_slot, request->keys, capacity))
-      return kIndexOutOfRange;
-  if (const Status status = store_new_tokens<Cache>(batch, threads)) return status;
+  const int64_t capacity = batch.key_cache.rows, tokens = batch.new_keys.rows;
+  if (batch.query_count != batch.queries.rows || batch.new_slot_count != tokens) return kWrongSize;
+  if (batch.lowest_slot < 0 || batch.highest_slot >= capacity) return kIndexOutOfRange;
+  auto store_token = [&](int64_t token) {
+    for (int64_t kv_head = 0; kv_head < batch.kv_heads; ++kv_head)
+      store_head(batch, token, kv_head);
+  };
+  team.share(tokens, store_token, tokens >= kTokensWorthThreads);
 
   DecodeAttention<Cache> decode(batch);
   PrefillAttention<Cache> prefill(batch);
   for (const Request* request = begin; request < end; ++request) {
-    // With fewer rows, most lanes of the prefill kernel's tile would idle. But only that kernel
-    // rounds in the same way whatever the batch.
+    // With fewer rows, most lanes of the prefill kernel's tile would idle.
     const bool is_short = request->queries == 1 || request->queries * batch.group < kPanelWidth;
-    if (is_short && !batch.invariant) {
+    if (batch.rounding == kAsDecode || (batch.rounding == kAsFastest && is_short)) {
       decode.add(*request);
     } else {
       prefill.add(*request);
     }
   }
-  decode.run(threads);
-  prefill.run(threads);
+  decode.run(team);
+  prefill.run(team);
   return kOk;
+}
+
+inline Status attend(const Attention& attention, Team& team) {
+  if (attention.key_cache.dtype == kInt8) return attend_in<int8_t>(attention, team);
+  if (attention.key_cache.dtype == kE4m3) return attend_in<E4m3>(attention, team);
+  if (attention.key_cache.dtype == kE5m2) return attend_in<E5m2>(attention, team);
+  return with_element(attention.key_cache.dtype,
+                      [&](auto cache) { return attend_in<decltype(cache)>(attention, team); });
 }

@@ -1,4 +1,4 @@
-// Attention for lone queries. Reading the cache is the cost, so a task takes a span of
+// Attention for lone queries and drafts. Reading the cache is the cost, so a task takes a span of
 // keys for all heads, and the spans of a query are merged afterwards. With fewer spans than
 // threads, the heads are parted too.
 #pragma once
@@ -15,48 +15,51 @@ class DecodeAttention {
   explicit DecodeAttention(const Paged<Cache>& batch)
       : batch_(batch), width_(round_up(batch.head_dim, kUnit)), partial_floats_(width_ + kLanes) {}
 
+  // A request's queries take turns at the same keys, while those are in the CPU's caches.
   void add(const Request& request) {
+    const int64_t begin = spans_.size();
     for (int64_t query = 0; query < request.queries; ++query) {
       const int64_t end = batch_.last_key(request, query) + 1;
       const int64_t number = first_spans_.size(), row = request.first_query + query;
       first_spans_.push_back(spans_.size());
-      for (int64_t key = batch_.first_key(request, query); key < end; key += kSpanKeys)
+      for (int64_t key = batch_.first_key(request, query); key < end; key += kSpanKeys) {
+        order_.push_back(spans_.size());
         spans_.push_back({&request, number, row, key, std::min(kSpanKeys, end - key)});
+      }
     }
+    std::sort(order_.begin() + begin, order_.end(),
+              [&](int64_t a, int64_t b) { return spans_[a].first_key < spans_[b].first_key; });
   }
 
-  void run(int threads) {
+  void run(Team& team) {
     if (spans_.empty()) return;
     const int64_t spans = spans_.size(), queries = first_spans_.size(), heads = batch_.heads;
     first_spans_.push_back(spans);
     const int64_t staged_floats = queries * heads * kQueryStride;
     const Scratch scratch(staged_floats + spans * heads * partial_floats_, heads * kSpanKeys,
-                          threads);
+                          team.size());
     staged_ = scratch.shared();
     partials_ = staged_ + staged_floats;
     const int64_t kv_heads = batch_.kv_heads;
     const int64_t worthwhile = ceil_div(spans_[0].keys * batch_.queries.columns, kTaskProducts);
-    const int64_t parts = std::min({kv_heads, ceil_div(threads, spans), worthwhile});
-#pragma omp parallel num_threads(threads) if (spans * parts > 1)
-    {
-#pragma omp for
-      for (int64_t task = 0; task < queries * heads; ++task) stage(task / heads, task % heads);
-#pragma omp for schedule(dynamic)
-      for (int64_t task = 0; task < spans * parts; ++task) {
-        const int64_t part = task % parts;
-        attend(task / parts, {part * kv_heads / parts, (part + 1) * kv_heads / parts},
-               scratch.mine());
-      }
-#pragma omp for nowait
-      for (int64_t task = 0; task < queries * heads; ++task)
-        merge(first_spans_[task / heads], first_spans_[task / heads + 1], task % heads);
-    }
+    const int64_t parts = std::min({kv_heads, ceil_div(team.size(), spans), worthwhile});
+    team.share(queries, [&](int64_t query) {
+      for (int64_t head = 0; head < heads; ++head) stage(query, head);
+    });
+    team.share(spans * parts, [&](int64_t task) {
+      const int64_t part = task % parts;
+      attend(order_[task / parts], {part * kv_heads / parts, (part + 1) * kv_heads / parts},
+             scratch.mine());
+    });
+    team.share(queries * heads, [&](int64_t task) {
+      merge(first_spans_[task / heads], first_spans_[task / heads + 1], task % heads);
+    });
   }
 
  private:
   // The span is fixed, so that a result does not depend on the batch or the thread count.
   static constexpr int64_t kSpanKeys = 256;
-  // About as many multiplications as take the time of waking a thread.
+  // About as many multiplications as take the time of handing out a task.
   static constexpr int64_t kTaskProducts = 32768;
   // Query heads that share each loaded key or value vector. AVX-512 has registers for eight.
   static constexpr int kHeadsAtOnce = kLanes == 16 ? 8 : 4;
@@ -190,6 +193,7 @@ class DecodeAttention {
         Floats units[2][2];
         for (int k = 0; k < 2; ++k) {
           __builtin_prefetch(ahead[lane + k] + i, 0, 2);
+          __builtin_prefetch(rows[lane + k + 2] + column + i);
           load_unit(keys[k] + i, count, units[k]);
         }
 #pragma GCC unroll 16
@@ -205,8 +209,17 @@ class DecodeAttention {
       for (int h = 0; h < Heads; ++h)
         products[h][lane] = sums[h][0], products[h][lane + 1] = sums[h][1];
     }
-    for (int h = 0; h < Heads; ++h)
-      store(scores + h * kSpanKeys, sum_each(products[h]) * batch_.log2_scale);
+    const Floats scales = scales_of(rows, column) * batch_.log2_scale;
+    for (int h = 0; h < Heads; ++h) store(scores + h * kSpanKeys, sum_each(products[h]) * scales);
+  }
+
+  static SC_INLINE Floats scales_of(const Cache* const* rows, int64_t column) {
+    if constexpr (kIsScaled<Cache>) {
+      float scales[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) scales[lane] = scale_of(rows[lane] + column);
+      return load(scales);
+    }
+    return splat(1);
   }
 
   // Turns scores into weights, and starts the head's partial result.
@@ -227,8 +240,13 @@ class DecodeAttention {
 
   template <int Heads>
   __attribute__((noinline)) void mix(const Cache* const* rows, const Upcoming& ahead, int64_t keys,
-                                     int64_t column, const float* weights, float* partials) const {
+                                     int64_t column, float* weights, float* partials) const {
     const int64_t stride = partial_floats_;
+    if constexpr (kIsScaled<Cache>) {
+      const Floats scales = scales_of(rows, column);
+      for (int h = 0; h < Heads; ++h)
+        store(weights + h * kSpanKeys, load(weights + h * kSpanKeys) * scales);
+    }
     for_each_unit([&](int64_t i, int64_t count) __attribute__((always_inline)) {
       Floats sums[Heads][2];
 #pragma GCC unroll 16
@@ -270,6 +288,6 @@ class DecodeAttention {
   const Paged<Cache>& batch_;
   const int64_t width_, partial_floats_;
   std::vector<Span> spans_;
-  std::vector<int64_t> first_spans_;
+  std::vector<int64_t> first_spans_, order_;
   float *staged_ = nullptr, *partials_ = nullptr;
 };

@@ -20,25 +20,25 @@ class PrefillAttention {
 
   void add(const Request& request) {
     const int64_t run = std::max<int64_t>(1, kTaskRows / batch_.group);
-    // Later queries see more keys; starting with them evens out the threads.
-    for (int64_t end = request.queries; end > 0; end -= run)
-      for (int64_t kv_head = 0; kv_head < batch_.kv_heads; ++kv_head)
+    // Later queries see more keys, so a thread ends with short tasks.
+    for (int64_t kv_head = 0; kv_head < batch_.kv_heads; ++kv_head)
+      for (int64_t end = request.queries; end > 0; end -= run)
         tasks_.push_back({&request, kv_head, std::max<int64_t>(0, end - run), std::min(run, end)});
   }
 
-  void run(int threads) const {
+  void run(Team& team) const {
     if (tasks_.empty()) return;
     const int64_t strips = ceil_div(std::max(kTaskRows, batch_.group), kStripRows);
-    const Scratch scratch(0, (sizeof(Block) + strips * sizeof(Strip)) / sizeof(float), threads);
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (size_t task = 0; task < tasks_.size(); ++task) {
+    const int64_t floats = (sizeof(Block) + strips * sizeof(Strip)) / sizeof(float);
+    const Scratch scratch(0, floats, team.size());
+    team.share(tasks_.size(), [&](int64_t task) {
       auto* block = reinterpret_cast<Block*>(scratch.mine());
       attend(tasks_[task], *block, reinterpret_cast<Strip*>(block + 1));
-    }
+    });
   }
 
  private:
-  // bfloat16 holds every 8-bit float exactly.
+  // bfloat16 holds every 8-bit value exactly.
   static constexpr bool kPairs = (std::is_same_v<Cache, Bf16> || sizeof(Cache) == 1) &&
                                  std::is_same_v<Bf16Format::Operand, Bf16>;
   using Format = std::conditional_t<kPairs, Bf16Format, Float32Format>;
@@ -46,7 +46,10 @@ class PrefillAttention {
 
   // A row is one head of one query. A task's rows share the cost of staging each block.
   static constexpr int64_t kTaskRows = 512;
-  static constexpr int64_t kStripRows = kTilePanels * kPanelWidth;
+  // With AVX-512 a squarer tile loads less, and is an eighth faster on Ice Lake.
+  static constexpr int kStripPanels = kLanes == 16 ? 4 : kTilePanels;
+  static constexpr int kTileRows = kSumRegisters / (kStripPanels * kPanelVectors);
+  static constexpr int64_t kStripRows = kStripPanels * kPanelWidth;
   static constexpr int64_t kStripVectors = kStripRows / kLanes;
   // A whole number of tiles, whose scores fit the first-level cache.
   static constexpr int64_t kBlockKeys = 96;
@@ -61,13 +64,14 @@ class PrefillAttention {
   struct Block {
     float keys[kBlockKeys][kKeyStride];
     float values[kBlockKeys / Format::kStepInputs][kValueStride];
-    float scores[kTilePanels][kBlockKeys][kPanelWidth];
+    float scores[kStripPanels][kBlockKeys][kPanelWidth];
+    float key_scales[kBlockKeys], value_scales[kBlockKeys];
   };
 
   // The rows of one tile.
   struct Strip {
-    float queries[kTilePanels][kMaxHeadDim / Format::kStepInputs][kPanelWidth];
-    float mixed[kTilePanels][kMaxHeadDim][kPanelWidth];
+    float queries[kStripPanels][kMaxHeadDim / Format::kStepInputs][kPanelWidth];
+    float mixed[kStripPanels][kMaxHeadDim][kPanelWidth];
     Floats peak[kStripVectors], total[kStripVectors];
     int32_t first_key[kStripRows], last_key[kStripRows];
   };
@@ -131,6 +135,10 @@ class PrefillAttention {
       }
       convert(cached(batch_.key_cache, key), reinterpret_cast<Operand*>(block.keys[key]), dim);
       const Cache* values = cached(batch_.value_cache, key);
+      if constexpr (kIsScaled<Cache>) {
+        block.key_scales[key] = scale_of(cached(batch_.key_cache, key));
+        block.value_scales[key] = scale_of(values);
+      }
       if constexpr (kPairs) {
         for (int64_t i = 0; i < dim; i += kLanes) {
           float* pair = block.values[key / 2] + i;
@@ -146,18 +154,18 @@ class PrefillAttention {
   void absorb(int64_t first, int64_t keys, Block& block, Strip& strip) const {
     const Sums scores{block.scores[0][0], kBlockKeys * kPanelWidth};
     const Sums mixed{strip.mixed[0][0], kMaxHeadDim * kPanelWidth};
-    for_each_tile<kTileTokens>(keys, [&](int64_t key, auto count) {
-      tile<Format, count, kTilePanels>(
+    for_each_tile<kTileRows>(keys, [&](int64_t key, auto count) {
+      tile<Format, count, kStripPanels>(
           Operands<kKeyStride>{block.keys[key], 1},
           {reinterpret_cast<const char*>(strip.queries), sizeof strip.queries[0]}, head_steps(),
           scores.from(0, key), false, NoLookahead{});
     });
     for (int64_t v = 0; v < kStripVectors; ++v) {
       const int64_t panel = v / kPanelVectors, lane = v % kPanelVectors * kLanes;
-      weigh(first, keys, v, scores.at(panel, 0) + lane, mixed.at(panel, 0) + lane, strip);
+      weigh(first, keys, v, scores.at(panel, 0) + lane, mixed.at(panel, 0) + lane, block, strip);
     }
-    for_each_tile<kTileTokens>(batch_.head_dim, [&](int64_t d, auto count) {
-      tile<Format, count, kTilePanels>(
+    for_each_tile<kTileRows>(batch_.head_dim, [&](int64_t d, auto count) {
+      tile<Format, count, kStripPanels>(
           Operands<1>{block.values[0] + d, kValueStride},
           {reinterpret_cast<const char*>(block.scores), sizeof block.scores[0]},
           ceil_div(keys, Format::kStepInputs), mixed.from(0, d), true, NoLookahead{});
@@ -166,10 +174,13 @@ class PrefillAttention {
 
   // Overwrites one vector of rows' scores with their weights, packed as a panel.
   void weigh(int64_t first, int64_t keys, int64_t v, float* scores, float* mixed,
-             Strip& strip) const {
+             const Block& block, Strip& strip) const {
     const Ints first_key = read<Ints>(strip.first_key + v * kLanes);
     const Ints last_key = read<Ints>(strip.last_key + v * kLanes);
     auto at = [&](int64_t key) { return scores + key * kPanelWidth; };
+    if constexpr (kIsScaled<Cache>)
+      for (int64_t key = 0; key < keys; ++key)
+        store(at(key), load(at(key)) * block.key_scales[key]);
     if (first_key[kLanes - 1] > first || last_key[0] < first + keys - 1)
       for (int32_t key = 0, index = first; key < keys; ++key, ++index)
         store(at(key),
@@ -186,7 +197,7 @@ class PrefillAttention {
     auto weight = [&](int64_t key) {
       const Floats value = exp2_negative(multiply_add(load(at(key)), scale, -peak));
       total += value;
-      return value;
+      return kIsScaled<Cache> ? value * block.value_scales[key] : value;
     };
     for (int64_t key = 0; key < keys; key += Format::kStepInputs) {
       if constexpr (kPairs) {

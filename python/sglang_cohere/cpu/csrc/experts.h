@@ -12,27 +12,26 @@
 
 class ExpertLayer {
  public:
-  ExpertLayer(const Rows& x, const Experts& layer, int threads)
-      : x_(x), layer_(layer), threads_(threads) {
+  ExpertLayer(const Experts& layer, Team& team) : x_(layer.x), layer_(layer), team_(team) {
     thread_local Reserve memory;
-    const int64_t wave = std::min(kWaveRows, x.rows * layer.active);
-    const int64_t widths[] = {x.columns, layer.count, layer.width, x.columns};
-    const int64_t heights[] = {x.rows, x.rows, wave, wave};
+    const int64_t wave = std::min(kWaveRows, x_.rows * layer.active);
+    const int64_t widths[] = {x_.columns, layer.count, layer.width, x_.columns};
+    const int64_t heights[] = {x_.rows, x_.rows, wave, wave};
     Rows* const tables[] = {&normed_, &scores_, &hidden_, &results_};
     float* next = memory.at_least(std::inner_product(widths, widths + 4, heights, int64_t{0}));
     for (int i = 0; i < 4; next += widths[i] * heights[i], ++i)
       *tables[i] = {reinterpret_cast<char*>(next), heights[i], widths[i], widths[i], kFloat32};
   }
 
-  void run(const Norm& norm) {
-#pragma omp parallel for num_threads(threads_) if (x_.rows >= kRowsWorthThreads)
-    for (int64_t token = 0; token < x_.rows; ++token) {
+  void run() {
+    for_each_token([&](int64_t token) {
       read_row(x_, token, 0, x_.columns, row_of<float>(normed_, token));
-      normalise(row_of<float>(normed_, token), norm, 0);
+      normalise(row_of<float>(normed_, token), layer_.norm, 0);
       if (!layer_.keep_residual) std::fill_n(row_of<float>(x_, token), x_.columns, 0.f);
-    }
+      scale_shared(token);
+    });
     const Section scores{scores_, 0, kStore, nullptr};
-    multiply_rows(normed_, no_norm_, layer_.router, &scores, 1, threads_);
+    multiply_all({{normed_, no_norm_, &layer_.router, &scores, 1}}, team_);
     const std::vector<Choice> choices = route();
     for (auto begin = choices.begin(), end = begin; begin != choices.end(); begin = end) {
       end = begin + std::min<int64_t>(kWaveRows, choices.end() - begin);
@@ -54,11 +53,24 @@ class ExpertLayer {
     bool operator<(const Choice& other) const { return expert < other.expert; }
   };
 
+  template <class Body>
+  void for_each_token(Body body) const {
+    team_.share(x_.rows, body, x_.rows >= kRowsWorthThreads);
+  }
+
+  void scale_shared(int64_t token) const {
+    const float scale = layer_.scale;
+    with_element(layer_.shared.dtype, [&](auto element) {
+      for (int64_t i = 0, left = layer_.shared.columns; left > 0; i += kLanes, left -= kLanes) {
+        auto* values = row_of<decltype(element)>(layer_.shared, token) + i;
+        store(values, load(values, left) * scale, left);
+      }
+    });
+  }
+
   std::vector<Choice> route() const {
     std::vector<Choice> choices(x_.rows * layer_.active);
-#pragma omp parallel for num_threads(threads_) if (x_.rows >= kRowsWorthThreads)
-    for (int64_t token = 0; token < x_.rows; ++token)
-      choose(token, &choices[token * layer_.active]);
+    for_each_token([&](int64_t token) { choose(token, &choices[token * layer_.active]); });
     auto is_elsewhere = [&](const Choice& c) { return !layer_.experts[c.expert].down.data; };
     choices.erase(std::remove_if(choices.begin(), choices.end(), is_elsewhere), choices.end());
     std::stable_sort(choices.begin(), choices.end());
@@ -91,7 +103,7 @@ class ExpertLayer {
     }
     const Section both{hidden_, 0, kSwiglu, nullptr}, gate{hidden_, 0, kStore, nullptr};
     const Section up{hidden_, 0, kGate, nullptr}, down{results_, 0, kStore, nullptr};
-    Passes gates(threads_), ups(threads_), downs(threads_);
+    Passes gates(team_), ups(team_), downs(team_);
     for (int64_t first = 0, count; first < rows; first += count) {
       count = std::upper_bound(choices + first, choices + rows, choices[first]) - choices - first;
       const Expert& expert = layer_.experts[choices[first].expert];
@@ -106,9 +118,9 @@ class ExpertLayer {
 
   // Threads part the columns, because a token may have several rows.
   void add_results(const Choice* choices, int64_t rows) const {
-    const int64_t share = round_up(ceil_div(x_.columns, threads_), kPanelWidth);
-#pragma omp parallel for num_threads(threads_) if (rows >= kRowsWorthThreads)
-    for (int64_t first = 0; first < x_.columns; first += share)
+    const int64_t share = round_up(ceil_div(x_.columns, team_.size()), kPanelWidth);
+    auto add_share = [&](int64_t part) {
+      const int64_t first = part * share;
       for (int64_t row = 0; row < rows; ++row) {
         float* to = row_of<float>(x_, choices[row].token);
         const float* from = row_of<float>(results_, row);
@@ -117,11 +129,13 @@ class ExpertLayer {
           store(to + i, multiply_add(load(from + i, end - i), weight, load(to + i, end - i)),
                 end - i);
       }
+    };
+    team_.share(ceil_div(x_.columns, share), add_share, rows >= kRowsWorthThreads);
   }
 
   const Rows& x_;
   const Experts& layer_;
-  const int threads_;
+  Team& team_;
   const Norm no_norm_{};
   Rows normed_, scores_, hidden_, results_;
 };

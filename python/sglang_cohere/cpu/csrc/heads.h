@@ -3,6 +3,7 @@
 
 #include "norm.h"
 #include "scratch.h"
+#include "team.h"
 
 // `angles` is [cos | sin]. A pair's second value follows its first by one place, or by half a head.
 template <bool IsSplit>
@@ -15,29 +16,28 @@ inline void rotate(float* __restrict head, const float* __restrict angles, int64
   }
 }
 
-// With `axes`, a token has three positions, and pair i is split and takes position `axes[i]`.
-inline Status prepare_heads(const Heads* parts, int64_t part_count, int64_t head_dim,
-                            const Rows* table, const int64_t* positions, const uint8_t* axes,
-                            int threads) {
+inline Status prepare_heads(const Preparation& job, Team& team) {
   constexpr int64_t kTokensWorthThreads = 8;
-  const int64_t tokens = parts[0].values.rows, pairs = head_dim / 2;
-  if (table && !all_below(positions, axes ? 3 * tokens : tokens, table->rows))
+  const int64_t tokens = job.parts[0].values.rows, pairs = job.head_dim / 2;
+  const bool rotates = job.table.data;
+  if (rotates && !all_below(job.positions, job.axes ? 3 * tokens : tokens, job.table.rows))
     return kIndexOutOfRange;
-  const Scratch scratch(0, head_dim, threads);
+  const Scratch scratch(0, job.head_dim, team.size());
 
-#pragma omp parallel for num_threads(threads) if (tokens >= kTokensWorthThreads)
-  for (int64_t token = 0; token < tokens; ++token) {
-    float* angles = table && !axes ? row_of<float>(*table, positions[token]) : scratch.mine();
-    for (int64_t i = 0; table && axes && i < pairs; ++i) {
-      const float* row = row_of<float>(*table, positions[3 * token + axes[i]]);
+  auto prepare = [&](int64_t token) {
+    float* angles =
+        rotates && !job.axes ? row_of<float>(job.table, job.positions[token]) : scratch.mine();
+    for (int64_t i = 0; rotates && job.axes && i < pairs; ++i) {
+      const float* row = row_of<float>(job.table, job.positions[3 * token + job.axes[i]]);
       angles[i] = row[i], angles[pairs + i] = row[pairs + i];
     }
-    for (const Heads* part = parts; part < parts + part_count; ++part)
-      for (int64_t head = 0; head < part->values.columns / head_dim; ++head) {
-        float* values = row_of<float>(part->values, token) + head * head_dim;
+    for (const Heads* part = job.parts; part < job.parts + job.part_count; ++part)
+      for (int64_t head = 0; head < part->values.columns / job.head_dim; ++head) {
+        float* values = row_of<float>(part->values, token) + head * job.head_dim;
         if (part->norm.weight.data) normalise(values, part->norm, head);
-        if (table) (axes ? rotate<true> : rotate<false>)(values, angles, pairs);
+        if (rotates) (job.axes ? rotate<true> : rotate<false>)(values, angles, pairs);
       }
-  }
+  };
+  team.share(tokens, prepare, tokens >= kTokensWorthThreads);
   return kOk;
 }

@@ -56,33 +56,28 @@ Status sc_unpack(const Packed* matrix, int64_t matrix_outputs, const int64_t* ou
   return kOutOfMemory;
 }
 
-Status sc_multiply(const Rows* x, const Norm* norm, const Packed* matrix, const Section* sections,
-                   int64_t section_count, int threads) try {
-  multiply_rows(*x, *norm, *matrix, sections, section_count, threads);
-  return kOk;
-} catch (const std::bad_alloc&) {
-  return kOutOfMemory;
+static Status run_calls(const Call* call, const Call* end, Team& team) {
+  Status status = kOk;
+  for (; call < end && !status; ++call)
+    if (call->kernel == kAttend) {
+      status = attend(*static_cast<const Attention*>(call->arguments), team);
+    } else if (call->kernel == kPrepareHeads) {
+      status = prepare_heads(*static_cast<const Preparation*>(call->arguments), team);
+    } else if (call->kernel == kRunExperts) {
+      ExpertLayer(*static_cast<const Experts*>(call->arguments), team).run();
+    } else {
+      std::vector products{*static_cast<const Multiplication*>(call->arguments)};
+      for (; call + 1 < end && call[1].kernel == kMultiplyBeside; ++call)
+        products.push_back(*static_cast<const Multiplication*>(call[1].arguments));
+      multiply_all(products, team);
+    }
+  return status;
 }
 
-Status sc_run_experts(const Rows* x, const Norm* norm, const Experts* experts, int threads) try {
-  if (x->rows) ExpertLayer(*x, *experts, threads).run(*norm);
-  return kOk;
-} catch (const std::bad_alloc&) {
-  return kOutOfMemory;
-}
-
-Status sc_prepare_heads(const Heads* parts, int64_t part_count, int64_t head_dim, const Rows* table,
-                        const int64_t* positions, const uint8_t* axes, int threads) try {
-  return prepare_heads(parts, part_count, head_dim, table, positions, axes, threads);
-} catch (const std::bad_alloc&) {
-  return kOutOfMemory;
-}
-
-Status sc_attend(const Attention* attention, int threads) try {
-  if (attention->key_cache.dtype == kE4m3) return attend<E4m3>(*attention, threads);
-  if (attention->key_cache.dtype == kE5m2) return attend<E5m2>(*attention, threads);
-  return with_element(attention->key_cache.dtype,
-                      [&](auto cache) { return attend<decltype(cache)>(*attention, threads); });
+Status sc_run(const Call* calls, int64_t count, int threads) try {
+  Status status = kOk;
+  Team::gather(threads, [&](Team& team) { status = run_calls(calls, calls + count, team); });
+  return status;
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;
 }

@@ -1,7 +1,8 @@
 // What both attention kernels know of a batch and of the paged cache.
 #pragma once
 
-#include "rows.h"
+#include "scaled_bytes.h"
+#include "team.h"
 
 constexpr int64_t kMaxHeadDim = 256;
 // This is finite, so that a query which has seen no key yet never computes inf - inf.
@@ -11,7 +12,7 @@ template <class Cache>
 struct Paged : Attention, Batch {
   explicit Paged(const Attention& attention)
       : Attention(attention),
-        Batch(attention.batch),
+        Batch(*attention.batch),
         heads(queries.columns / head_dim),
         kv_heads(key_cache.columns / head_dim),
         group(heads / kv_heads),

@@ -6,6 +6,7 @@
 
 #include "product.h"
 #include "scratch.h"
+#include "team.h"
 
 template <class Body>
 SC_INLINE void with_format(Dtype dtype, Body body) {
@@ -38,14 +39,14 @@ SC_INLINE void with_product_format(const Packed& matrix, Body body) {
 
 class Passes {
  public:
-  explicit Passes(int threads) : threads_(threads) {}
+  explicit Passes(Team& team) : team_(team) {}
 
   // The arguments must last until `run`. `sharing` is about how many passes will run together.
   void add(const Rows& x, TokenRows rows, const Norm& norm, const Packed& matrix,
            const Section* sections, int64_t section_count, int64_t sharing = 1) {
     with_product_format(matrix, [&](auto format) {
       passes_.push_back(std::make_unique<Product<decltype(format)>>(
-          x, rows, norm, matrix, sections, section_count, ceil_div(threads_, sharing)));
+          x, rows, norm, matrix, sections, section_count, ceil_div(team_.size(), sharing)));
     });
     token_ends_.push_back(token_ends_.back() + passes_.back()->tokens);
     task_ends_.push_back(task_ends_.back() + passes_.back()->tasks);
@@ -58,57 +59,49 @@ class Passes {
       shared += round_up(pass->operand_floats, kLineFloats);
       own = std::max(own, pass->own_floats);
     }
-    const Scratch scratch(shared, own, threads_);
+    const Scratch scratch(shared, own, team_.size());
     float* operands = scratch.shared();
     for (const auto& pass : passes_) {
       pass->staged = operands;
       operands += round_up(pass->operand_floats, kLineFloats);
     }
-    const bool takes_long_runs = std::all_of(
-        passes_.begin(), passes_.end(), [](const auto& pass) { return pass->takes_long_runs; });
-#pragma omp parallel num_threads(threads_)
-    {
-#pragma omp for
-      for (int64_t token = 0; token < token_ends_.back(); ++token) {
-        const int64_t index = owner(token_ends_, token);
-        passes_[index]->stage(token - token_ends_[index], scratch.mine());
-      }
-      // Tasks are not dealt out in advance, because the server's other processes take turns on the
-      // same cores.
-      if (takes_long_runs) {
-#pragma omp for schedule(guided) nowait
-        for (int64_t task = 0; task < task_ends_.back(); ++task) run_task(task, scratch.mine());
-      } else {
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t task = 0; task < task_ends_.back(); ++task) run_task(task, scratch.mine());
-      }
-    }
+    team_.share(token_ends_.back(), [&](int64_t token) {
+      const int64_t index = owner(token_ends_, token);
+      passes_[index]->stage(token - token_ends_[index], scratch.mine());
+    });
+    team_.share(task_ends_.back(), [&](int64_t task) {
+      const int64_t index = owner(task_ends_, task);
+      passes_[index]->run_task(task - task_ends_[index], scratch.mine());
+    });
   }
 
  private:
   static constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 
-  void run_task(int64_t task, float* own) const {
-    const int64_t index = owner(task_ends_, task);
-    passes_[index]->run_task(task - task_ends_[index], own);
-  }
-
   static int64_t owner(const std::vector<int64_t>& ends, int64_t item) {
     return std::upper_bound(ends.begin(), ends.end(), item) - ends.begin() - 1;
   }
 
-  const int threads_;
+  Team& team_;
   std::vector<std::unique_ptr<Pass>> passes_;
   std::vector<int64_t> token_ends_{0}, task_ends_{0};
 };
 
-inline void multiply_rows(const Rows& x, const Norm& norm, const Packed& matrix,
-                          const Section* sections, int64_t section_count, int threads) {
-  if (x.rows == 0) return;
-  const int64_t step = ceil_div(x.rows, ceil_div(x.rows, kPassTokens));
-  for (int64_t first = 0; first < x.rows; first += step) {
-    Passes passes(threads);
-    passes.add(x, {first, std::min(step, x.rows - first)}, norm, matrix, sections, section_count);
-    passes.run();
+// No product may touch what another writes. With few tokens, they share the threads.
+inline void multiply_all(const std::vector<Multiplication>& products, Team& team) {
+  Passes together(team);
+  for (const auto& [x, norm, matrix, sections, count] : products) {
+    if (x.rows == 0) continue;
+    if (x.rows <= kStraightTokens) {
+      together.add(x, {0, x.rows}, norm, *matrix, sections, count);
+      continue;
+    }
+    const int64_t step = ceil_div(x.rows, ceil_div(x.rows, kPassTokens));
+    for (int64_t first = 0; first < x.rows; first += step) {
+      Passes alone(team);
+      alone.add(x, {first, std::min(step, x.rows - first)}, norm, *matrix, sections, count);
+      alone.run();
+    }
   }
+  together.run();
 }

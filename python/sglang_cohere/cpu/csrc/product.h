@@ -22,6 +22,14 @@ template <class Format>
 class SuperBlocks;
 #endif
 
+inline bool is_amd() {
+#if SC_LANES >= 8 && defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // A block's operands (2 KB a token) and sums (1 KB) should fit the second-level cache. Measured
 // on Zen 5, which has 1 MB like most CPUs with AVX-512, and on Zen 3, which has half that.
 constexpr int64_t kBlockTokens = kLanes == 16 ? 192 : 96;
@@ -33,16 +41,14 @@ constexpr int stream_panels(int tokens) {
 constexpr int kStreamTokens = kSumRegisters / (2 * kTileVectors);
 // Measured on Zen 5 and Zen 3. On Zen 3 the longer distance loses 8%.
 constexpr int64_t kStreamAheadBytes = kLanes == 16 ? 1024 : 384;
-// On Zen 5, one token reads up to a tenth faster when a thread's tasks follow each other in memory.
-constexpr bool kLongRunsPay = kLanes == 16;
-// There it reads our own int4 and int8 faster still as a single stream, with a long lookahead.
-// Formats that take longer to unpack lose.
+// Zen 5 reads our own int4 and int8 faster as a single stream, with a long lookahead. Formats that
+// take longer to unpack lose, and Ice Lake loses a fifth.
 template <class Format>
 constexpr bool kHasOneStream =
     kLanes == 16 && (std::is_same_v<Format, Int4Format> || std::is_same_v<Format, Int8Format>);
 constexpr int64_t kOneStreamAheadBytes = 4096;
-// Measured on Zen 3, where 8-bit weights gain nothing.
-#ifdef SC_IS_PLAIN_AVX2
+// Measured on Zen 3 and Ice Lake. 8-bit weights gain nothing.
+#if SC_LANES >= 8
 template <class Format>
 constexpr bool kUnpacksOnce = kIsInteger<Format> && !std::is_same_v<Format, Int8Format>;
 #else
@@ -51,13 +57,7 @@ constexpr bool kUnpacksOnce = false;
 #endif
 // Weights that pass by the outer caches leave Python's code and data there for the rest of the
 // step. Measured on Zen 3 and Zen 5. Intel's CPUs keep fewer such fetches in flight.
-inline bool can_spare_caches() {
-#if SC_LANES >= 8 && defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
+inline bool can_spare_caches() { return is_amd(); }
 // The operands of this many tokens fit the second-level cache whole.
 constexpr int64_t kStraightTokens = 16;
 // Bounds the staged operands of a long prompt.
@@ -77,7 +77,6 @@ class Pass {
 
   int64_t tokens, tasks;
   int64_t operand_floats, own_floats;  // The scratch that it needs: shared, and for each thread.
-  bool takes_long_runs;
   float* staged = nullptr;
 };
 
@@ -101,8 +100,6 @@ class Product final : public Pass {
         steps_(ceil_div(matrix.group ? matrix.inputs : x.columns, Format::kStepInputs)),
         depth_blocks_(ceil_div(steps_, kBlockSteps)),
         blocks_(ceil_div(rows.count, kBlockTokens)) {
-    takes_long_runs =
-        kHasSuperBlocks<Format> ? rows.count <= kStraightTokens : kLongRunsPay && rows.count == 1;
     groups_ = split(sections, section_count, threads);
     tokens = rows.count;
     tasks = groups_.size() * blocks_;
@@ -170,7 +167,7 @@ class Product final : public Pass {
     // Wide groups reuse a block's operands; narrow ones keep every thread busy to the end.
     constexpr int64_t kTasksPerThread = 8;
     const int64_t even = round_up(ceil_div(total, threads * kTasksPerThread), kSectionPanels);
-    const bool is_narrow = rows_.count <= kStreamTokens && !takes_long_runs;
+    const bool is_narrow = rows_.count <= kStraightTokens;
     const int64_t width = is_narrow ? kSectionPanels : std::min(kGroupPanels, even);
     std::vector<PanelGroup> groups;
     for (int64_t i = 0; i < count; ++i)
@@ -204,7 +201,7 @@ class Product final : public Pass {
       Arithmetic::multiply(matrix_, operands(block, first), tokens, rows_.count == 1,
                            can_spare_caches(), weights, sums.from(panel, 0), next);
     };
-    if (!takes_long_runs) return for_each_slice<kSectionPanels>(group, multiply);
+    if (rows_.count > kStraightTokens) return for_each_slice<kSectionPanels>(group, multiply);
     for (int64_t panel = 0; panel < group.count; panel += kSectionPanels)
       for (int64_t block = 0; block < depth_blocks_; ++block) {
         const bool is_last = block + 1 == depth_blocks_;
@@ -216,7 +213,7 @@ class Product final : public Pass {
   // Few tokens: memory sets the pace, so read several panels at once, each from end to end.
   void stream(const PanelGroup& group, int64_t first, int64_t tokens, Sums sums) const {
     if constexpr (kHasOneStream<Format>)
-      if (rows_.count == 1 && matrix_.input_scales)
+      if (rows_.count == 1 && matrix_.input_scales && is_amd())
         return read_panels<1, 1>(group, first, sums, kOneStreamAheadBytes);
     with_constant<kStreamTokens>(tokens, [&](auto count) {
       read_panels<count, stream_panels(count)>(group, first, sums, kStreamAheadBytes);
@@ -279,7 +276,7 @@ class Product final : public Pass {
         });
   }
 
-  // The body is also told where the following slice's weights begin.
+  // The body is also told where the following slice's weights begin, which may be the next task's.
   template <int PanelCount, class Body>
   SC_INLINE void for_each_slice(const PanelGroup& group, Body body) const {
     for (int64_t block = 0; block < depth_blocks_; ++block)
@@ -288,6 +285,7 @@ class Product final : public Pass {
         const bool last_panel = panel + PanelCount == group.count;
         const Slice next = !last_panel                 ? slice(group, panel + PanelCount, block)
                            : block + 1 < depth_blocks_ ? slice(group, 0, block + 1)
+                           : blocks_ == 1              ? slice(group, group.count, 0)
                                                        : weights;
         if constexpr (kMayBeCompact<Format>)
           if (is_compact()) {

@@ -1,13 +1,14 @@
 """Large bfloat16 products through PyTorch's oneDNN, which uses AMX where the CPU has it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sglang_cohere.cpu.abi import Epilogue
+from sglang_cohere.cpu.calls import Step
 from sglang_cohere.cpu.matrices.packed import PANEL_WIDTH, PackedMatrix, ceil_div
 from sglang_cohere.cpu.norm import Norm
 
@@ -20,9 +21,7 @@ _SLAB_PANELS = 32
 class OneDnnMatrix(PackedMatrix):
     """Multiplies long prompts with oneDNN, and fewer tokens with our kernels, from one copy."""
 
-    def bind(
-        self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None
-    ) -> Callable[[], None]:
+    def bind(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None) -> Step:
         ours = super().bind(x, into, norm)  # It also checks the shapes.
         return ours if len(x) < MIN_TOKENS else functools.partial(self._multiply, x, into, norm)
 

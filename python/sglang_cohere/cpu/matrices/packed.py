@@ -1,7 +1,8 @@
 """Weight matrices in the panel layout of csrc/formats.h."""
 
+import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from sglang_cohere.cpu import abi
 from sglang_cohere.cpu.abi import Epilogue
+from sglang_cohere.cpu.calls import Step, bind_call
 from sglang_cohere.cpu.memory import huge_zeros
 from sglang_cohere.cpu.norm import Norm, describe_norm
 
@@ -95,9 +97,7 @@ class PackedMatrix(nn.Module):
         """Computes the named parts of norm(x) times the matrix, as one product."""
         self.bind(x, into, norm)()
 
-    def bind(
-        self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None
-    ) -> Callable[[], None]:
+    def bind(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None) -> Step:
         """`multiply` with its arguments checked once, to run any number of times."""
         described = abi.rows_of(x, None, self.inputs)
         sections = (abi.Section * len(into))()
@@ -108,8 +108,9 @@ class PackedMatrix(nn.Module):
                 rows, self.first_panels[name], part.epilogue, part.bias_address()
             )
         normalise = describe_norm(norm, 1, self.inputs)
-        arguments = (described, normalise, self._described, sections, len(into))
-        return self.library.bind("sc_multiply", *arguments, keep=(x, into, norm, self))
+        matrix = ctypes.pointer(self._described)
+        arguments = abi.Multiplication(described, normalise, matrix, sections, len(into))
+        return bind_call(self.library, abi.Kernel.MULTIPLY, arguments, keep=(x, into, norm, self))
 
     def pieces(self) -> list["PackedMatrix"]:
         return [self]

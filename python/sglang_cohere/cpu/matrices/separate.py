@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sglang_cohere.cpu.abi import Epilogue
+from sglang_cohere.cpu.calls import Step, beside_previous, in_sequence
 from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.cpu.matrices.packed import PackedMatrix, Part, Snapshot
 from sglang_cohere.cpu.matrices.quantiser import QuantisingMatrix
@@ -84,20 +85,18 @@ class SeparateMatrices(nn.Module):
     def multiply(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None) -> None:
         self.bind(x, into, norm)()
 
-    def bind(
-        self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None
-    ) -> Callable[[], None]:
-        calls = [
-            piece.bind(x.narrow(1, first_input, piece.inputs), {name: into[name]}, norm)
-            for (name, _, first_input), piece in sorted(self._loaded_pieces().items())
-            if name in into
-        ]
-
-        def multiply_each() -> None:
-            for call in calls:
-                call()
-
-        return multiply_each
+    def bind(self, x: Tensor, into: Mapping[str, Tensor], norm: Norm | None = None) -> Step:
+        """The first pieces of all parts run together. A part's later ones build on its first."""
+        firsts: dict[str, Step] = {}
+        later = []
+        for (name, _, first_input), piece in sorted(self._loaded_pieces().items()):
+            if name in into:
+                step = piece.bind(x.narrow(1, first_input, piece.inputs), {name: into[name]}, norm)
+                if name in firsts:
+                    later.append(step)
+                else:
+                    firsts[name] = beside_previous(step) if firsts else step
+        return in_sequence([*firsts.values(), *later])
 
     def _part_at(self, place: _Place) -> Part:
         part = self.parts[place.name]

@@ -31,6 +31,7 @@ from sglang_cohere.weights.quantization import stored_quantization
 # A short window has few positions at its edge, and is cheap to probe again.
 _SHORT_WINDOW = 64
 _SHORT_WINDOW_REPEATS = 4
+_EXACT_CACHES = ("auto", "bf16", "bfloat16")
 
 
 def verify(args: argparse.Namespace, launch_flags: Sequence[str]) -> Report:
@@ -128,7 +129,7 @@ def _precision(settings: dict[str, Any], checkpoint: str, reference: torch.dtype
         config = read_config(served := settings["model_path"])
     except ConfigError:  # The server's path may be on another machine.
         config = read_config(served := checkpoint)
-    is_rounded = settings.get("quantization") or "fp" in settings["kv_cache_dtype"]
+    is_rounded = settings.get("quantization") or settings["kv_cache_dtype"] not in _EXACT_CACHES
     if is_rounded or stored_quantization(config, served):
         return "quantised"
     is_exact = settings["dtype"] in ("float32", "float") and reference == torch.float32

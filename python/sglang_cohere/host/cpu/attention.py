@@ -9,8 +9,15 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES, size_class
-from sglang_cohere.cpu.attention import MAX_HEAD_DIM, BoundAttention, PagedBatch
+from sglang_cohere.cpu.abi import CACHE_DTYPES, FP8_DTYPES, Rounding
+from sglang_cohere.cpu.attention import (
+    MAX_HEAD_DIM,
+    MIN_INT8_HEAD_DIM,
+    CurrentBatch,
+    PagedBatch,
+    bind_attention,
+)
+from sglang_cohere.cpu.calls import Step
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.host.cpu.drafting.batches import new_token_counts
 from sglang_cohere.host.cpu.kv_access import layer_cache, slot_translator
@@ -27,16 +34,15 @@ class CpuAttentionBackend(AttentionBackend):
         self._library = active_library()
         self._translators = [slot_translator(runner, sliding) for sliding in (False, True)]
         self._caches: dict[int, tuple[Tensor, Tensor]] = {}
-        self._bound: dict[tuple[int, int], BoundAttention] = {}
         self._has_fp8_cache = runner.kv_cache_dtype in FP8_DTYPES
-        self._batches: dict[int, PagedBatch] = {}
+        self._batches = {layer.sliding_window_size: CurrentBatch() for layer in _layers(runner)}
 
     def support_triton(self) -> bool:
         return False
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        # Sliding slots are freed and reused between forwards, so nothing may carry over.
-        self._batches.clear()
+        for window, current in self._batches.items():
+            current.set(self._locate(forward_batch, window if window > 0 else None))
 
     def forward_extend(
         self,
@@ -58,32 +64,34 @@ class CpuAttentionBackend(AttentionBackend):
             or (others and any(x is not None for x in others.values()))
         ):
             raise _unsupported(", ".join(others) or "layers that share their keys")
-        window = layer.sliding_window_size
-        if window not in self._batches:
-            self._batches[window] = self._locate(forward_batch, window if window > 0 else None)
-        batch = (
-            self._batches[window] if tails is None else self._batches[window].with_queries(tails)
-        )
-        bound = self._bound.get((layer.layer_id, size_class(q.shape[0])))
-        if bound is None or bound.queries is not q or bound.out is not out:
-            bound = self._bind(q.flatten(1), (k.flatten(1), v.flatten(1)), layer, out)
-        bound.run_or_spoil(batch, self._cache_scales(layer))
-        return bound.out
+        current = self._batches[layer.sliding_window_size]
+        if tails is not None:
+            current = CurrentBatch(current.batch.with_queries(tails))
+        q = q.flatten(1)
+        out = q.new_empty(q.shape) if out is None else out
+        self.bind(q, k.flatten(1), v.flatten(1), layer, out, current)()
+        return out
 
     forward_decode = forward_extend
 
-    def _bind(
-        self, q: Tensor, new: tuple[Tensor, Tensor], layer: Any, out: Tensor | None
-    ) -> BoundAttention:
+    def bind(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Any,
+        out: Tensor,
+        batch: CurrentBatch | None = None,
+    ) -> Step:
+        """A layer's attention on these tensors, for this step and any later one of its size."""
         if layer.layer_id not in self._caches:
             self._caches[layer.layer_id] = layer_cache(self._runner, layer.layer_id)
+        batch = batch or self._batches[layer.sliding_window_size]
         cache = self._caches[layer.layer_id]
-        result = q.new_empty(q.shape) if out is None else out
-        bound = BoundAttention(self._library, q, new, cache, layer.head_dim, layer.scaling, result)
-        # Only our blocks give `out`, and they pass the same views step after step.
-        if out is not None:
-            self._bound[layer.layer_id, size_class(len(q))] = bound
-        return bound
+        scales = self._cache_scales(layer)
+        return bind_attention(
+            self._library, batch, q, (k, v), cache, layer.head_dim, layer.scaling, out, scales
+        )
 
     def _cache_scales(self, layer: Any) -> tuple[float, float]:
         if not self._has_fp8_cache:
@@ -108,16 +116,22 @@ class CpuAttentionBackend(AttentionBackend):
         if translate := self._translators[window is not None]:
             slots = translate(slots).long()
         keys = [end - start for _, start, end in spans]
-        invariant = _needs_invariance(batch)
-        return PagedBatch.ending_in_new(slots, keys, queries, starts, window, invariant)
+        return PagedBatch.ending_in_new(slots, keys, queries, starts, window, _rounding(batch))
 
 
-def _needs_invariance(batch: Any) -> bool:
-    """A seeded prompt must round alike whether or not the prefix cache has most of it."""
+def _rounding(batch: Any) -> Rounding:
     if get_exec().deterministic.enable_deterministic_inference:
-        return True
-    is_prompt = batch.forward_mode.is_extend() and not batch.forward_mode.is_target_verify()
-    return is_prompt and batch.sampling_info.sampling_seeds is not None
+        return Rounding.AS_PREFILL
+    # A token must round alike whether or not it was drafted.
+    if batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify():
+        return Rounding.AS_DECODE
+    # A seeded prompt must round alike whether or not the prefix cache has most of it.
+    is_seeded = batch.sampling_info.sampling_seeds is not None
+    return Rounding.AS_PREFILL if is_seeded else Rounding.AS_FASTEST
+
+
+def _layers(runner: Any) -> list[Any]:
+    return [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
 
 
 def _refuse_unsupported(runner: Any) -> None:
@@ -127,9 +141,7 @@ def _refuse_unsupported(runner: Any) -> None:
         raise _unsupported("latent attention")
     if runner.model_config.has_attention_sinks:
         raise _unsupported("attention sinks")
-    for layer in runner.model.modules():
-        if not isinstance(layer, RadixAttention):
-            continue
+    for layer in _layers(runner):
         lacks = {
             "logit caps": layer.logit_cap,
             "chunked local attention": layer.use_irope,
@@ -138,6 +150,9 @@ def _refuse_unsupported(runner: Any) -> None:
             ),
             f"key heads of {layer.qk_head_dim} with value heads of {layer.v_head_dim}": (
                 layer.qk_head_dim != layer.v_head_dim or layer.qk_head_dim > MAX_HEAD_DIM
+            ),
+            f"an int8 KV cache with heads of {layer.qk_head_dim}": (
+                runner.kv_cache_dtype == torch.int8 and layer.qk_head_dim < MIN_INT8_HEAD_DIM
             ),
         }
         for feature, used in lacks.items():

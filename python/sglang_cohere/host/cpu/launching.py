@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang_cohere.host.cpu.forking import fork_children
 from sglang_cohere.host.cpu.refusals import check_launch, refuse_gpu_flags
-from sglang_cohere.host.launch.devices import CPU_BACKEND
+from sglang_cohere.host.launch.devices import CPU_BACKEND, uses_our_kernels
 
 # SGLang's own reserve is made for a GPU, and would leave Command R7B no KV pool in 24 GB.
 _MEM_FRACTION = 0.95
@@ -47,6 +47,19 @@ def skip_unified_memory_checks(server_args: Any, previous: Callable[[Any], None]
 
     if not resolving_view(server_args).enable_unified_memory:
         previous(server_args)
+
+
+def allow_int8_cache(server_args: Any, _previous: Callable[[Any], None]) -> None:
+    """Allows --kv-cache-dtype int8 with our attention, which keeps the scales among the codes.
+
+    Why: SGLang allows that type only on Ascend's NPUs.
+    Remove when: `handle_int8_kv_cache_compatibility` asks the platform.
+    """
+    from sglang.srt.arg_groups.model_override_base import attention_backends_of, resolving_view
+
+    flags = resolving_view(server_args)
+    if flags.kv_cache_dtype == "int8" and not uses_our_kernels(attention_backends_of(flags)):
+        raise ValueError(f"Only {CPU_BACKEND} reads an int8 KV cache. Drop --attention-backend.")
 
 
 def prepare_to_start(check: Callable[[Any], None], server_args: Any) -> None:

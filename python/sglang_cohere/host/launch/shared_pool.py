@@ -30,7 +30,7 @@ _NEED_FIXED_POOLS = (
     "radix_cache_backend",
 )
 _OTHER_MODEL = "a model that is not one of Cohere's with sliding and global layers"
-_PLAIN_CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
+_PLAIN_CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "int8")
 
 
 def share_by_default(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -82,13 +82,13 @@ def _obstacle(flags: Any, backends: tuple[str, str]) -> str | None:
         "--speculative-algorithm": flags.speculative_algorithm and not uses_our_kernels(backends),
         f"--kv-cache-dtype {flags.kv_cache_dtype}": flags.kv_cache_dtype not in _PLAIN_CACHE_DTYPES,
         "priority preemption": preempts,
-        "SGLang's benchmark of one batch": _runs_one_batch(),
+        "SGLang's benchmark of one batch": runs_one_batch(),
         "SGLANG_DISABLE_LAZY_COMPACTION": envs.SGLANG_DISABLE_LAZY_COMPACTION.get(),
     }
     return next((name for name, is_present in found.items() if is_present), None)
 
 
-def _runs_one_batch() -> bool:
+def runs_one_batch() -> bool:
     """Its stand-in for the prefix cache lacks what unified memory calls."""
     program = getattr(sys.modules["__main__"], "__spec__", None)
     return getattr(program, "name", "").endswith((".model_batch", "one_batch"))

@@ -6,8 +6,8 @@ x += [attention(q, k, v) | swiglu] @ joined_out
 In an MoE layer the MLP is the shared experts, if any, and the routed ones add to x in between.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from sglang.srt.distributed import tensor_model_parallel_all_reduce
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from sglang_cohere.cpu.abi import Epilogue
 from sglang_cohere.cpu.attention import attend_without_cache
+from sglang_cohere.cpu.calls import Step, in_sequence
 from sglang_cohere.cpu.experts import PackedExperts
 from sglang_cohere.cpu.heads import bind_heads
 from sglang_cohere.cpu.library import active_library
@@ -30,16 +31,6 @@ from sglang_cohere.layers.packed.kv_scales import accept_kv_scales
 from sglang_cohere.layers.packed.workspace import Activations, shared_workspace
 from sglang_cohere.layers.stream import Stream
 from sglang_cohere.spec import ModelSpec
-
-
-class _Calls(NamedTuple):
-    """A block's kernel calls on some activations. Decode repeats them step after step."""
-
-    work: Activations
-    project: Callable[[], None]
-    attention: Any
-    """SGLang's layer, which is slow to look up among a module's children."""
-    add_update: Callable[[], None]
 
 
 class PackedBlock(nn.Module):
@@ -58,10 +49,10 @@ class PackedBlock(nn.Module):
         self._is_last = index == len(spec.layers) - 1
         self._window = spec.layers[index].window
         self._library = active_library()
-        self._calls: dict[int, _Calls] = {}
+        self._calls: dict[int, tuple[Activations, Step]] = {}
         self.input_layernorm = Norm(spec.norm, spec.hidden_size, dtype=runtime.exact_dtype)
         self.self_attn = AttentionCore(spec, index, runtime, f"{prefix}.self_attn")
-        accept_kv_scales(self.self_attn.attn)
+        accept_kv_scales(self.self_attn.attn, self._calls.clear)
 
         self._mlp_width = len(self._shard.share(spec.mlp_width(index)))
         self._experts = spec.experts_in(index)
@@ -69,7 +60,9 @@ class PackedBlock(nn.Module):
         if self._experts:
             held = self._shard.experts(self._experts.count)
             columns = self._shard.expert_columns(spec.intermediate_size)
-            self.mlp = PackedExperts(self._experts, storage, spec.hidden_size, held, columns)
+            self.mlp = PackedExperts(
+                self._experts, storage, spec.hidden_size, held, columns, self._calls.clear
+            )
 
         parts = {
             "q": Part(self.self_attn.query_width),
@@ -91,17 +84,26 @@ class PackedBlock(nn.Module):
         work = self._workspace.holding(stream.residual, positions)
         if self._is_last and self.skips_unread_tokens and (tails := wanted_tails(batch)):
             return Stream(self._forward_tails(work, batch, tails))
-        calls = self._calls.get(work.size_class)
-        if calls is None or calls.work is not work:
-            project = self._projection(work, self._all_parts)
-            calls = _Calls(work, project, self.self_attn.attn, self._update(work))
-            self._calls[work.size_class] = calls
-        calls.project()
-        # The layer's own `forward` only prepares for CUDA graphs before it calls this.
-        get_attn_backend().forward(
-            work.q, work.k, work.v, calls.attention, batch, out=work.attended
-        )
-        calls.add_update()
+        self.bind(work)()
+        return Stream(work.x)
+
+    def bind(self, work: Activations) -> Step:
+        """The whole block on these activations. Decode repeats it step after step."""
+        kept = self._calls.get(work.size_class)
+        if kept is None or kept[0] is not work:
+            # The layer's own `forward` only prepares for CUDA graphs before it asks the backend.
+            attend = get_attn_backend().bind(
+                work.q, work.k, work.v, self.self_attn.attn, work.attended
+            )
+            steps = self._projection(work, self._all_parts), attend, self._update(work)
+            kept = self._calls[work.size_class] = work, in_sequence(steps)
+        return kept[1]
+
+    @staticmethod
+    def forward_all(blocks: Sequence["PackedBlock"], stream: Stream, positions: Tensor) -> Stream:
+        """Crosses from Python once for all of the blocks, unless LoRA or other ranks take part."""
+        work = blocks[0]._workspace.holding(stream.residual, positions)
+        in_sequence([block.bind(work) for block in blocks])()
         return Stream(work.x)
 
     def calibrate(self, x: Tensor) -> Tensor:
@@ -136,14 +138,14 @@ class PackedBlock(nn.Module):
     def _mlp_parts(self) -> dict[str, Part]:
         return {"mlp": Part(self._mlp_width, Epilogue.SWIGLU)}
 
-    def _first_product(self, work: Activations, parts: tuple[str, ...]) -> Callable[[], None]:
+    def _first_product(self, work: Activations, parts: tuple[str, ...]) -> Step:
         into = {name: getattr(work, name) for name in parts}
         return self.joined_in.bind(work.x, into, self.input_layernorm.for_kernels())
 
-    def _second_product(self, work: Activations) -> Callable[[], None]:
+    def _second_product(self, work: Activations) -> Step:
         return self.joined_out.bind(work.joined, {"x": work.x})
 
-    def _projection(self, work: Activations, parts: tuple[str, ...]) -> Callable[[], None]:
+    def _projection(self, work: Activations, parts: tuple[str, ...]) -> Step:
         multiply = self._first_product(work.for_mlp(self._mlp_width), parts)
         core = self.self_attn
         if not core.rotary_emb and not core.q_norm:
@@ -157,30 +159,18 @@ class PackedBlock(nn.Module):
         prepare = bind_heads(
             self._library, heads, self._head_dim, table, work.positions, self._axes
         )
+        return in_sequence([multiply, prepare])
 
-        def project() -> None:
-            multiply()
-            prepare()
-
-        return project
-
-    def _update(self, work: Activations) -> Callable[[], None]:
+    def _update(self, work: Activations) -> Step:
         work = work.for_mlp(self._mlp_width)
-        steps = []
+        steps: list[Step] = []
         if self._experts:
             norm = self.input_layernorm.for_kernels()
-            steps.append(self.mlp.bind(work.x, norm, keep_residual=self._shard.rank == 0))
-            if (scale := self._experts.scale) != 1:
-                steps.append(lambda: work.mlp.mul_(scale))
+            steps.append(self.mlp.bind(work.x, norm, self._shard.rank == 0, work.mlp))
         steps.append(self._second_product(work))
         if self._shard.ranks > 1:
             steps.append(lambda: work.x.copy_(tensor_model_parallel_all_reduce(work.x)))
-
-        def update() -> None:
-            for step in steps:
-                step()
-
-        return update if len(steps) > 1 else steps[0]
+        return in_sequence(steps)
 
     def _load(self, _: nn.Parameter, weight: Any, source: str) -> None:
         """Packs this rank's share straight from the checkpoint, so no unpacked copy is made."""

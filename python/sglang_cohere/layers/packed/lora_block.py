@@ -14,6 +14,7 @@ from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sglang_cohere.cpu.calls import Step
 from sglang_cohere.cpu.matrices.packed import Part
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.layers.packed.block import PackedBlock
@@ -46,7 +47,7 @@ class PackedLoraBlock(PackedBlock):
         # An adapter changes gate and up, so SwiGLU must wait.
         return dict.fromkeys(("gate", "up"), Part(self._mlp_width))
 
-    def _first_product(self, work: Activations, parts: tuple[str, ...]) -> Callable[[], None]:
+    def _first_product(self, work: Activations, parts: tuple[str, ...]) -> Step:
         multiply = super()._first_product(work, parts)
 
         def multiply_and_adapt() -> None:
@@ -58,7 +59,7 @@ class PackedLoraBlock(PackedBlock):
 
         return multiply_and_adapt
 
-    def _second_product(self, work: Activations) -> Callable[[], None]:
+    def _second_product(self, work: Activations) -> Step:
         multiply = super()._second_product(work)
 
         def multiply_and_adapt() -> None:

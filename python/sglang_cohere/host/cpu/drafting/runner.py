@@ -13,8 +13,8 @@ from sglang.srt.runtime_context import get_model as get_model_flags
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
-from sglang_cohere.cpu.abi import size_class
-from sglang_cohere.cpu.attention import BoundAttention, PagedBatch
+from sglang_cohere.cpu.attention import CurrentBatch, PagedBatch, bind_attention
+from sglang_cohere.cpu.calls import Step
 from sglang_cohere.cpu.library import active_library
 from sglang_cohere.cpu.memory import huge_zeros, release_pages
 from sglang_cohere.host.cpu.drafting.flags import draft_config
@@ -23,8 +23,6 @@ from sglang_cohere.host.model.stages import gather_columns
 
 # A lane that is far behind catches up in pieces, which bounds the activations.
 _CHUNK_TOKENS = 256
-# A key that overflowed float16 would stop the step.
-_CACHE_DTYPES = {torch.float16: torch.bfloat16}
 
 
 class DraftRunner:
@@ -52,9 +50,8 @@ class DraftRunner:
         )
         width = len(model.runtime.shard.kv_heads) * spec.head_dim
         shape = (lanes * self.capacity, len(spec.layers), 2, width)
-        self._cache = huge_zeros(shape, _CACHE_DTYPES.get(config.dtype, config.dtype))
-        self._bound: dict[tuple[int, int], BoundAttention] = {}
-        self._batches: dict[int, PagedBatch] = {}
+        self._cache = huge_zeros(shape, config.dtype)
+        self._batches = {layer.window or -1: CurrentBatch() for layer in spec.layers}
 
     def run(self, feeds: Sequence[Feed], states: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """The logits and the final state after each feed. An EAGLE head takes a state per token."""
@@ -76,21 +73,18 @@ class DraftRunner:
     def release_cache(self) -> None:
         release_pages(self._cache)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, layer: Any, _: Any, out: Tensor) -> None:
+    def bind(self, q: Tensor, k: Tensor, v: Tensor, layer: Any, out: Tensor) -> Step:
         """One layer's attention."""
-        key = (layer.layer_id, size_class(q.shape[0]))
-        bound = self._bound.get(key)
-        if bound is None or bound.queries is not q:
-            keys, values = self._cache[:, layer.layer_id].unbind(1)
-            bound = self._bound[key] = BoundAttention(
-                active_library(), q, (k, v), (keys, values), layer.head_dim, layer.scaling, out
-            )
-        bound.run(self._batches[layer.sliding_window_size])
+        keys, values = self._cache[:, layer.layer_id].unbind(1)
+        batch = self._batches[layer.sliding_window_size]
+        return bind_attention(
+            active_library(), batch, q, (k, v), (keys, values), layer.head_dim, layer.scaling, out
+        )
 
     @torch.no_grad()
     def _final_states(self, feeds: Sequence[Feed], states: Sequence[Tensor]) -> Tensor:
-        for window in {layer.window for layer in self.spec.layers}:
-            self._batches[window or -1] = self._locate(feeds, window)
+        for window, current in self._batches.items():
+            current.set(self._locate(feeds, window if window > 0 else None))
         x = self._embedding(torch.tensor([token for feed in feeds for token in feed.tokens]))
         if states:
             x = self._model.model.fuse(x, torch.cat(list(states)))
