@@ -23,7 +23,7 @@ LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
         (SMALL, {**SMALL, "vocab_size": 400}, ["STANDALONE"], "vocab_size of 400"),
         (SMALL, {**HEAD, "hidden_size": 64}, ["EAGLE"], "hidden_size of 64"),
         (LLAMA, SMALL, ["STANDALONE"], "needs one of Cohere's models"),
-        (SMALL, LLAMA, ["EAGLE3"], "is NGRAM, STANDALONE or EAGLE"),
+        (SMALL, LLAMA, ["EAGLE3"], "is NGRAM, STANDALONE, EAGLE or NONE"),
         (SMALL, SMALL, ["STANDALONE", "--speculative-eagle-topk", 4], "eagle-topk does not apply"),
         (SMALL, SMALL, ["STANDALONE", "--speculative-num-draft-tokens", 1], "at least 2"),
         (HEAD, SMALL, ["NGRAM"], "only drafts"),

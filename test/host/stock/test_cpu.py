@@ -118,3 +118,9 @@ def test_deterministic_inference_asks_for_an_accelerator():
 def test_request_with_a_seed_stops_the_scheduler_for_lack_of_sgl_kernel(tmp_path):
     with pytest.raises(SchedulerStoppedError, match="sgl_kernel"):
         Engine(tmp_path).generate(sampling_params={"temperature": 1, "sampling_seed": 3})
+
+
+@mended_at("handle_int8_kv_cache_compatibility")
+def test_int8_cache_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Ascend NPUs only"):
+        Engine(tmp_path, kv_cache_dtype="int8")

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -126,3 +127,24 @@ def test_lora_is_refused_beside_a_plugins_algorithm(tmp_path):
 def test_algorithms_cannot_be_imported_while_the_platform_is_made():
     command = [sys.executable, "-c", _IMPORT_FROM_A_PLATFORM]
     assert "circular import" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+@mended_at("speculative.spec_sampling_mask.validate_spec_sampling_mask_request")
+def test_sampling_mask_is_refused_beside_drafts():
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+    from sglang.srt.speculative.spec_sampling_mask import validate_spec_sampling_mask_request
+
+    assert "not supported" in validate_spec_sampling_mask_request(None, SpeculativeAlgorithm.NGRAM)
+
+
+@mended_at("mem_cache.allocation_sizing.decode_alloc_targets")
+def test_slots_are_reserved_beyond_the_longest_reply():
+    from sglang.srt.mem_cache import allocation_sizing
+
+    allocation_sizing.get_decode_ahead = lambda: 24
+    request = SimpleNamespace(
+        kv=SimpleNamespace(kv_allocated_len=10, kv_committed_len=10),
+        origin_input_ids=[7] * 10,
+        sampling_params=SimpleNamespace(max_new_tokens=2),
+    )
+    assert allocation_sizing.decode_alloc_targets([request], page_size=1)[1] == [34]

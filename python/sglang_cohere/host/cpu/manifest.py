@@ -10,6 +10,7 @@ _KV_SETUP = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 PLATFORM = (
     Hook("step", "handle_missing_default_values", "cpu.launching:set_default_flags"),
     Hook("step", "handle_speculative_decoding", "cpu.drafting.flags:prepare_drafts"),
+    Hook("step", "handle_int8_kv_cache_compatibility", "cpu.launching:allow_int8_cache"),
     Hook("step", "handle_unified_memory_pool", "cpu.launching:skip_unified_memory_checks"),
     Hook("around", "server_args.ServerArgs.check_server_args(self)",
          "cpu.launching:prepare_to_start"),
@@ -30,9 +31,6 @@ PLATFORM = (
     Hook("after", f"{_KV_SETUP}.resolve_max_num_reqs(self)",
          "cpu.resources:limit_default_requests"),
     Hook("before", f"{MANAGER}.release_memory_occupation(self)", "cpu.refusals:refuse_release"),
-    Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
-         "req_to_token, start_offset, end_offset, out_cache_loc)",
-         "cpu.drafting.slots:record_draft_slots"),
     Hook("replace", "sampling.sampling_params_pool._any_row_with_seed(has_seed, top_ks)",
          "cpu.seeds:keep_every_seed"),
     Hook("replace", "model_executor.model_runner.ModelRunner"
@@ -44,6 +42,17 @@ PLATFORM = (
 SCHEDULER = (
     Hook("override", "layers.sampler.Sampler._sample_from_probs(self, probs, sampling_info, "
          "positions)", "cpu.sampler:CpuSampler._sample_from_probs"),
+)
+
+# In a scheduler that drafts.
+DRAFTS = (
+    Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
+         "req_to_token, start_offset, end_offset, out_cache_loc)",
+         "cpu.drafting.slots:record_draft_slots"),
+    Hook("after", "mem_cache.allocation_sizing.decode_alloc_targets(reqs, *, page_size)",
+         "cpu.drafting.slots:reserve_within_reply"),
+    Hook("replace", "speculative.spec_sampling_mask.validate_spec_sampling_mask_request"
+         "(req, spec_algorithm)", "cpu.drafting.flags:allow_sampling_mask"),
 )
 
 # In a scheduler with unified memory.

@@ -61,12 +61,14 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
 def _create_sampler() -> Any:
     from sglang.srt.environ import envs
-    from sglang.srt.runtime_context import get_lora, get_memory, get_server_args
+    from sglang.srt.runtime_context import get_lora, get_memory, get_server_args, get_spec
 
     from sglang_cohere.host.cpu.sampler import CpuSampler
 
     # A scheduler makes its sampler first, before the KV pool and LoRA's manager.
     attach_now(*manifest.SCHEDULER)
+    if get_spec().speculative_algorithm:
+        attach_now(*manifest.DRAFTS)
     if get_memory().enable_unified_memory:
         attach_now(*manifest.SHARED_POOL)
     if get_lora().enable_lora and plan_for_flags(get_server_args()):

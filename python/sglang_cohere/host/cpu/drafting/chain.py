@@ -1,5 +1,6 @@
 """One request's drafts in one step."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,22 @@ class Chain:
     def tokens_left(self) -> int:
         return self.req.sampling_params.max_new_tokens - len(self.req.output_ids)
 
+    def drop_drafts_from_the_end_on(self) -> None:
+        """Keeps the drafts before the first that would end the reply.
+
+        Of several stops among a step's tokens, SGLang does not always take the first.
+        """
+        if not self.drafts:
+            return
+        trial = copy.copy(self.req)
+        trial.output_ids = self.req.output_ids[:]
+        for index, token in enumerate(self.drafts):
+            trial.output_ids.append(token)
+            trial.update_finish_state()
+            if trial.finished():
+                del self.drafts[index:], self.confidences[index:]
+                return
+
 
 def start_chain(req: Any, max_drafts: int, context: int, batch_size: int) -> Chain:
     """Drafts what costs nothing: a repeat of earlier text, or text that the grammar dictates."""
@@ -50,5 +67,6 @@ def _takes_drafts(req: Any) -> bool:
     """Whether the state that the request's sampling keeps can move by several tokens in a step."""
     return not (
         req.custom_logit_processor
+        or req.return_sampling_mask
         or (req.grammar is not None and get_exec().kernel.grammar_backend == "outlines")
     )

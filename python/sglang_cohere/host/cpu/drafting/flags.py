@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from sglang_cohere.host.cpu.drafting.default import default_algorithm
 from sglang_cohere.host.launch.devices import CPU_BACKEND
 from sglang_cohere.host.launch.plan import plan_for_flags, plan_of
 from sglang_cohere.host.launch.quantization import METHODS
@@ -31,7 +32,7 @@ _UNREAD_FLAGS = {
 
 
 def prepare_drafts(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Puts our algorithm in the place of the one that the flag names, and checks the other flags.
+    """Puts our algorithm in the place of the flag's or the default, and checks the other flags.
 
     Why: SGLang's own algorithms need a GPU's kernels, and a plugin cannot take their names.
     Remove when: a platform's worker can say that it keeps the draft's state itself.
@@ -40,11 +41,13 @@ def prepare_drafts(server_args: Any, previous: Callable[[Any], None]) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution
 
     flags = resolving_view(server_args)
-    if not flags.speculative_algorithm:
+    declare = functools.partial(declare_resolution, server_args, __name__)
+    algorithm = flags.speculative_algorithm or default_algorithm(server_args, flags)
+    algorithm = algorithm.upper().removeprefix("CPU_")
+    if algorithm == "NONE":
+        declare(speculative_algorithm=None)
         previous(server_args)
         return
-    declare = functools.partial(declare_resolution, server_args, __name__)
-    algorithm = flags.speculative_algorithm.upper().removeprefix("CPU_")
     if algorithm == "NGRAM":
         declare(speculative_draft_model_path=None, speculative_num_steps=None)
     elif algorithm in _WITH_A_MODEL:
@@ -54,7 +57,7 @@ def prepare_drafts(server_args: Any, previous: Callable[[Any], None]) -> None:
             declare(speculative_draft_model_quantization=None)
         _check_draft(server_args, flags, algorithm)
     else:
-        raise ValueError("On a CPU, --speculative-algorithm is NGRAM, STANDALONE or EAGLE.")
+        raise ValueError("On a CPU, --speculative-algorithm is NGRAM, STANDALONE, EAGLE or NONE.")
     _check_worker(server_args, flags)
     if flags.enable_mixed_chunk:
         logger.warning("sglang-cohere switches --enable-mixed-chunk off, which drafts rule out.")
@@ -71,6 +74,14 @@ def allow_lora(_server_args: Any) -> None:
 
     Why: SGLang refuses LoRA beside any algorithm that a plugin has registered.
     Remove when: `check_lora_speculative_compatibility` asks the algorithm.
+    """
+
+
+def allow_sampling_mask(_req: Any, _algorithm: Any) -> None:
+    """Checks nothing, since a request that asks for its sampling mask gets no drafts.
+
+    Why: SGLang refuses such a request beside any algorithm but DFLASH.
+    Remove when: `validate_spec_sampling_mask_request` asks the algorithm.
     """
 
 

@@ -1,5 +1,6 @@
 """The KV slots that SGLang reserves for drafts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,3 +17,18 @@ def record_draft_slots(
     spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
     for (row, start, end), mine in zip(spans, slots.split((ends - starts).tolist()), strict=True):
         table[row, start:end] = mine
+
+
+def reserve_within_reply(
+    result: tuple[list[int], list[int], int], reqs: Sequence[Any], **_: Any
+) -> tuple[list[int], list[int], int]:
+    """Reserves no slot beyond the longest reply, so that a request which fits the pool can end.
+
+    Why: SGLang reserves two whole drafts ahead, and aborts a lone request if they do not fit.
+    Remove when: `decode_alloc_targets` looks at `max_new_tokens`.
+    """
+    held, wanted, _total = result
+    # A reply's last token gets no key.
+    most = (len(req.origin_input_ids) + req.sampling_params.max_new_tokens - 1 for req in reqs)
+    ends = list(map(max, held, map(min, wanted, most)))
+    return held, ends, sum(ends) - sum(held)

@@ -55,6 +55,8 @@ class ChainWorker(BaseSpecWorker):
         chains = [start_chain(req, max_drafts, context, len(batch.reqs)) for req in batch.reqs]
         if self._drafter:
             self._drafter.draft(chains)
+        for chain in chains:
+            chain.drop_drafts_from_the_end_on()
         started = time.perf_counter()
         forward_batch = self._forward_batch(batch, chains)
         output = self.target_worker.forward_batch_generation(
