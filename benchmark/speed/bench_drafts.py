@@ -1,4 +1,4 @@
-"""Times decode with a draft model, with a useless one, and with NGRAM. See docs/performance.md."""
+"""Times decode with the default drafts, and with two draft models. See docs/performance.md."""
 
 import argparse
 import contextlib
@@ -9,14 +9,20 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from harness.speed.drafts import TASKS, compare
+from harness.speed.engines import NO_DRAFTS
 from sglang_cohere.cli.exits import run_command
 from sglang_cohere.evals.random_model import write_random_model
 from sglang_cohere.evals.server import serve
 from sglang_cohere.evals.twin import DEFAULT_SOURCE, LEAN_SOURCE, ensure_twin
 from sglang_cohere.weights.config_file import read_config
 
-# The least ratio to plain decode that we aim for: with a real draft, and with any.
-TARGETS = {"free": 1.4, "quoting": 2.0}
+# The least ratio to plain decode that we aim for: in these cells, and in any.
+TARGETS = {
+    ("editing", "default"): 3.0,
+    ("no match", "default"): 0.99,
+    ("free", "draft"): 1.4,
+    ("quoting", "draft"): 2.0,
+}
 MIN_RATIO = 0.95
 
 
@@ -33,9 +39,9 @@ def main() -> int:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         useless = write_random_model(folder / "draft", read_config(str(draft)))
         standalone = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path"]
-        ways = {"draft": [*standalone, draft], "useless draft": [*standalone, useless]}
-        ways["NGRAM"] = ["--speculative-algorithm", "NGRAM"]
-        plain = stack.enter_context(serve(twin, *flags))
+        ways: dict[str, list[object]] = {"default": [], "draft": [*standalone, draft]}
+        ways["useless draft"] = [*standalone, useless]
+        plain = stack.enter_context(serve(twin, *flags, *NO_DRAFTS))
         servers = {name: stack.enter_context(serve(twin, *flags, *ways[name])) for name in ways}
         print(
             f"The lean twin of {args.draft} drafts for that of {args.source}. Both are stand-ins."
@@ -45,7 +51,7 @@ def main() -> int:
         f"{task} with {name} is under {target}"
         for task, found in ratios.items()
         for name, ratio in found.items()
-        if ratio < (target := TARGETS.get(task, MIN_RATIO) if name == "draft" else MIN_RATIO)
+        if ratio < (target := TARGETS.get((task, name), MIN_RATIO))
     ]
     print(*misses or ["Every target is met."], sep="\n")
     return int(bool(misses))

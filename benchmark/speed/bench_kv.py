@@ -1,4 +1,4 @@
-"""Counts the requests that a server holds with no flag, beside a plain pool of equal bytes.
+"""Counts the requests that a server holds with no flag, beside two other pools of equal bytes.
 
 The model has Command R7B's window and layer pattern, and is thin enough for long prompts.
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from harness.speed.engines import NO_DRAFTS
 from harness.speed.memory import anonymous_bytes
 from harness.speed.occupancy import held_at_once
 from sglang_cohere.cli.exits import run_command
@@ -22,7 +23,9 @@ THIN |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
 THIN |= {"num_hidden_layers": 4, "max_position_embeddings": 131072}
 # A key and a value of 32 bfloat16 numbers in each of four layers.
 TOKEN_BYTES = 2 * 32 * 2 * 4
-# Each load's prompt length, its number of requests, and the least ratio that we aim for.
+# SGLang's own default gives each of the three sliding layers this share of the global one's slots.
+STOCK_RATIO = 0.8
+# Each load's prompt length, its number of requests, and the least ratio to a plain pool.
 LOADS = ((32768, 44, 2.5), (4000, 120, 0.95), (32768, 44, 2.5))
 
 
@@ -35,13 +38,21 @@ def main() -> int:
             size = ours.memory_usage()["kvcache"] * 2**30
             tokens = int(size / TOKEN_BYTES)
             memory = {"idle": anonymous_bytes(ours.pid)}
-            with serve(path, "--disable-hybrid-swa-memory", "--max-total-tokens", tokens) as plain:
-                print(f"Both pools have {size / 1e6:.0f} MB.")
+            plain_flags = ["--disable-hybrid-swa-memory", "--max-total-tokens", tokens]
+            stock_flags = ["--swa-full-tokens-ratio", STOCK_RATIO, *NO_DRAFTS]
+            stock_flags += ["--max-total-tokens", int(4 * tokens / (1 + 3 * STOCK_RATIO))]
+            with serve(path, *plain_flags) as plain, serve(path, *stock_flags) as stock:
+                servers = (ours, plain, stock)
+                print(
+                    "Pools, MB:",
+                    *(f"{s.memory_usage()['kvcache'] * 2**30 / 1e6:.0f}" for s in servers),
+                )
                 for seed, (length, count, target) in enumerate(LOADS):
-                    held, baseline = (held_at_once(s, length, count, seed) for s in (ours, plain))
+                    held, baseline, usual = (held_at_once(s, length, count, seed) for s in servers)
                     print(
-                        f"{length} tokens: {held} requests against a plain pool's {baseline}, "
-                        f"{held / baseline:.2f} times; target {target}"
+                        f"{length} tokens: {held} requests, against {usual} with SGLang's default "
+                        f"and a plain pool's {baseline} ({held / baseline:.2f} times; "
+                        f"target {target})"
                     )
                     missed |= held < target * baseline
             memory["with a full cache"] = anonymous_bytes(ours.pid)

@@ -7,6 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from harness.speed.drafts import compare
+from harness.speed.engines import NO_DRAFTS
 from sglang_cohere.cli.exits import run_command
 from sglang_cohere.evals.server import serve
 from sglang_cohere.evals.twin import DEFAULT_SOURCE, ensure_twin
@@ -23,7 +24,7 @@ def main() -> int:
     flags = ["--max-total-tokens", "9000", *flags]
     twin = ensure_twin(args.source)
     with (
-        serve(twin, *flags) as plain,
+        serve(twin, *flags, *NO_DRAFTS) as plain,
         serve(twin, *flags, "--speculative-algorithm", "NGRAM") as ngram,
     ):
         print(f"The twin of {args.source}, a stand-in, with {' '.join(flags)}. Targets: {TARGETS}")

@@ -15,12 +15,22 @@ from harness.speed.report import describe_machine
 from sglang_cohere.cpu.threads import claim_cores
 from sglang_cohere.evals.random_model import COMMAND_R7B, NORTH_DEEP
 from sglang_cohere.evals.server import Server, serve
-from sglang_cohere.spec import ModelSpec, parse_spec
+from sglang_cohere.spec import parse_spec
 
 _MODELS = {"r7b": COMMAND_R7B, "north": NORTH_DEEP}
+_MAX_PROMPT = 100_000
+# One period of the layers and as much of the head, so that a long prompt is read in minutes.
+_CUTS = {
+    "r7b-8": {**COMMAND_R7B, "num_hidden_layers": 4, "vocab_size": 32_000},
+    "north-12": {**NORTH_DEEP, "num_hidden_layers": 4, "vocab_size": 21_504},
+}
+_CUTS = {name: {**cut, "max_position_embeddings": 2**17} for name, cut in _CUTS.items()}
+_CONFIGS = _MODELS | _CUTS
 # Over the fastest peer in each cell.
 _MIN_RATIOS = Speeds(prefill=1.5, decode=1.3)
+_MIN_LONG_RATIOS = Speeds(prefill=1.5, decode=1.5)
 _MIN_BANDWIDTH_SHARES = {"r7b": 0.8, "north": 0.7}
+_INT8_CACHE = f"{OURS}, int8 KV cache"
 _SPARE_TOKENS = 64
 # Enough to use every expert.
 _WARM_UP_TOKENS = 16
@@ -38,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _race(name: str, args: argparse.Namespace) -> list[str]:
-    spec = parse_spec(_MODELS[name])
+    spec = parse_spec(_CONFIGS[name])
     bandwidth = 0.0
     with contextlib.ExitStack() as stack:
         servers = _start(name, args, stack)
@@ -55,14 +65,16 @@ def _race(name: str, args: argparse.Namespace) -> list[str]:
                 rounds[label].append(time_request(server, prompt, args.steps))
                 bandwidth = max(bandwidth, read_bandwidth())
     print(f"\n| {name}, Q4_K_M | Prefill {args.prompt} | Decode after it |\n| --- | --- | --- |")
-    return _report(name, spec, rounds, bandwidth)
+    return _report(name, rounds, bytes_a_step(spec, args.prompt), bandwidth)
 
 
 def _start(name: str, args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Server]:
-    config = _MODELS[name]
+    config = _CONFIGS[name]
     file = ensure_q4_k_m(name, config)
     context = args.prompt + args.steps + _SPARE_TOKENS
     starts = {OURS: serve(file, "--context-length", context)}
+    if args.int8_cache:
+        starts[_INT8_CACHE] = serve(file, "--context-length", context, "--kv-cache-dtype", "int8")
     if args.llama:
         starts["llama.cpp"] = llama_server(args.llama, file, context)
     if args.ik_llama:
@@ -76,7 +88,7 @@ def _start(name: str, args: argparse.Namespace, stack: contextlib.ExitStack) -> 
 
 
 def _report(
-    name: str, spec: ModelSpec, rounds: Mapping[str, list[Speeds]], bandwidth: float
+    name: str, rounds: Mapping[str, list[Speeds]], step_bytes: float, bandwidth: float
 ) -> list[str]:
     """Prints the table's rows, and returns the targets that were missed."""
     medians = {}
@@ -86,19 +98,21 @@ def _report(
         shown = (f"{statistics.median(c):.3g} ({min(c):.3g} to {max(c):.3g})" for c in cells)
         print(f"| {label} | {' | '.join(shown)} |")
     ours = medians.pop(OURS)
-    share = ours.decode * bytes_a_step(spec) / bandwidth
+    medians.pop(_INT8_CACHE, None)
+    share = ours.decode * step_bytes / bandwidth
     print(f"| Our share of the bandwidth ({bandwidth / 1e9:.1f} GB/s) | | {share:.0%} |")
     misses = []
-    if share < (wanted := _MIN_BANDWIDTH_SHARES[name]):
+    if share < (wanted := _MIN_BANDWIDTH_SHARES.get(name, 0)):
         misses.append(f"{name}: {share:.0%} of the bandwidth, not {wanted:.0%}")
     if not medians:
         print("\nNo peer was named, so none is timed. docs/performance.md says how.")
         return misses
     ratios = [own / max(others) for own, *others in zip(ours, *medians.values(), strict=True)]
     print(f"| Our speed over the best peer | {' | '.join(f'{x:.2f}x' for x in ratios)} |")
+    targets = _MIN_LONG_RATIOS if name in _CUTS else _MIN_RATIOS
     return misses + [
         f"{name}, {cell}: {ratio:.2f} times the best peer, not {wanted}"
-        for cell, ratio, wanted in zip(Speeds._fields, ratios, _MIN_RATIOS, strict=True)
+        for cell, ratio, wanted in zip(Speeds._fields, ratios, targets, strict=True)
         if ratio < wanted
     ]
 
@@ -106,10 +120,11 @@ def _report(
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Time one user of one Q4_K_M file on each server.")
     add = parser.add_argument
-    add("--models", nargs="+", choices=_MODELS, default=list(_MODELS))
+    add("--models", nargs="+", choices=_CONFIGS, default=list(_MODELS))
     add("--llama", type=Path, metavar="PROGRAM", help="llama.cpp's llama-server")
     add("--ik-llama", type=Path, metavar="PROGRAM", help="ik_llama.cpp's llama-server")
-    add("--prompt", type=int, choices=range(8, 16000), metavar="TOKENS", default=1024)
+    add("--int8-cache", action="store_true", help="also time our int8 KV cache")
+    add("--prompt", type=int, choices=range(8, _MAX_PROMPT), metavar="TOKENS", default=1024)
     add("--steps", type=int, choices=range(16, 300), metavar="N", default=48, help="of decode")
     add("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
     return parser

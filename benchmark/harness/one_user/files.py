@@ -31,10 +31,11 @@ def ensure_q4_k_m(name: str, config: Mapping[str, Any], architecture: str | None
     return folder / "model.gguf"
 
 
-def bytes_a_step(spec: ModelSpec) -> float:
-    """What one stream reads for each token."""
+def bytes_a_step(spec: ModelSpec, context: int) -> float:
+    """What one stream reads for each token: weights, and keys and values of 16 bits."""
+    keys = sum(min(context, layer.window or context) for layer in spec.layers)
     share = spec.experts.active / spec.experts.count if spec.experts else 1
-    return sum(
+    return keys * 2 * 2 * spec.kv_heads * spec.head_dim + sum(
         math.prod(gguf.quant_shape_to_byte_shape(shape, kind)) * (share if "_exps" in name else 1)
         for name, shape, kind in _layout(spec)
     )

@@ -26,13 +26,18 @@ class Predictions:
 
 
 def served_predictions(client: Client, material: Material) -> Predictions:
+    top = served_top(client, material)
+    return Predictions(top, served_letter_logprobs(client, material.tokenizer, material.items))
+
+
+def served_top(client: Client, material: Material) -> list[tuple[Tensor, Tensor]]:
     top = []
     for passage in material.passages:
         fields = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": TOP_TOKENS}
         rows = client.generate(passage, 1, **fields)["meta_info"]["input_top_logprobs"][1:]
         table = torch.tensor([[entry[:2] for entry in row] for row in rows], dtype=torch.float64)
         top.append((table[..., 0], table[..., 1].long()))
-    return Predictions(top, served_letter_logprobs(client, material.tokenizer, material.items))
+    return top
 
 
 def llama_predictions(file: Path, material: Material) -> Predictions:

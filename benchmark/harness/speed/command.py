@@ -105,6 +105,7 @@ def _lineup(args: argparse.Namespace) -> Lineup:
         ik_gguf_file=functools.partial(ensure_gguf, path, architecture="cohere2_moe")
         if is_moe
         else None,
+        openvino_python=args.openvino_python,
     )
 
 
@@ -127,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--long-rounds", type=int, help="of the 8k and MMLU loads (1 for r7b-8, else 0)")
     add("--steps", type=int, choices=range(1, 200), metavar="N", default=24, help="of decode")
     add("--vllm-python", help="the python of an environment that has vLLM's CPU build")
+    add("--openvino-python", help="that of one with openvino-genai and optimum-intel")
     add("--json", type=Path, default=Path("results/speed.json"))
     add("--plot", type=Path, default=Path("results/speed.svg"))
     add("--quality", type=Path, metavar="FILE", help="of compare_formats.py, to add to the plot")

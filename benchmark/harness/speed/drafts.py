@@ -17,6 +17,19 @@ _DOCUMENT = (
     "in 1938. Today the tower belongs to a local trust, which opens it to visitors on Sundays "
     "and uses the old notebooks to study how storms along the coast have changed."
 )
+_CODE = '''def load_orders(path, minimum_total=0):
+    """Reads the orders in a CSV file, and skips those below a total."""
+    orders = []
+    with open(path, newline="") as file:
+        for row in csv.DictReader(file):
+            total = float(row["price"]) * int(row["quantity"])
+            if total < minimum_total:
+                continue
+            orders.append({"id": row["id"], "customer": row["customer"], "total": total})
+    orders.sort(key=lambda order: order["total"], reverse=True)
+    return orders
+'''
+_EDIT = "Rename the argument minimum_total to threshold. Reply with the whole function."
 _QUESTIONS = (
     "Explain to a child why the sky is blue, and why sunsets are red.",
     "What should I think about before I adopt a dog?",
@@ -40,6 +53,9 @@ class Task(NamedTuple):
 TASKS = {
     "free": Task(_QUESTIONS),
     "quoting": Task([f"Repeat this text exactly, word for word:\n\n{_DOCUMENT}"], new_tokens=96),
+    "editing": Task([f"```python\n{_CODE}```\n\n{_EDIT}"], new_tokens=160),
+    # So hot that the reply is noise, and never repeats itself.
+    "no match": Task(_QUESTIONS[:2], {"temperature": 50, "sampling_seed": 0, "ignore_eos": True}),
     "JSON": Task(["List three large cities as JSON."], {"json_schema": json.dumps(_CITIES)}),
     "4 streams": Task(_NUMBERED[:12], streams=4, new_tokens=24),
     "16 streams": Task(_NUMBERED, streams=16, new_tokens=24),
@@ -68,7 +84,7 @@ def compare(
         medians[label] = statistics.median(ratios)
         same = sum(map(str.__eq__, replies[label], replies["plain"]))
         print(
-            f"  {label}: {medians[label]:.2f} times ({min(ratios):.2f} to {max(ratios):.2f}); "
+            f"  {label}: {medians[label]:.3g} times ({min(ratios):.3g} to {max(ratios):.3g}); "
             f"{same} of {len(task.prompts)} replies are the same"
         )
     return medians

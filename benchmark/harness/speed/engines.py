@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from harness.peers.ik_llama import IkBuild, IkEngine
+from harness.peers.openvino_cpu import ensure_exported
 from harness.peers.prefix_caching import CachingEngine
 from harness.peers.process import run_remotely
 from sglang_cohere.evals.loads import KV_TOKENS, Engine, Prompts
@@ -17,9 +18,11 @@ from sglang_cohere.evals.server import Server, serve, serve_stock
 
 OURS = "sglang-cohere"
 WIDTHS = ("bf16", "int8", "int4")
-PEERS = ("ik_llama.cpp", "llama.cpp", "sglang-stock", "transformers", "vllm")
+PEERS = ("ik_llama.cpp", "llama.cpp", "openvino", "sglang-stock", "transformers", "vllm")
 LLAMA_INT4 = ("Q4_0", "Q4_K_M")
 IK_INT4 = ("IQ4_KS", "Q4_0")
+# A random model's greedy reply repeats itself, so drafts would flatter it.
+NO_DRAFTS = ("--speculative-algorithm", "NONE")
 Starter = Callable[[], contextlib.AbstractContextManager[Engine]]
 
 
@@ -43,7 +46,7 @@ class ServerEngine(CachingEngine):
 
 @contextlib.contextmanager
 def our_server(path: Path, width: str, *others: str) -> Iterator[Engine]:
-    flags = ["--max-total-tokens", str(KV_TOKENS), *others]
+    flags = ["--max-total-tokens", str(KV_TOKENS), *NO_DRAFTS, *others]
     flags += ["--quantization", width] if width != "bf16" else []
     with serve(path, *flags) as server:
         yield ServerEngine(server, " ".join(flags))
@@ -73,10 +76,12 @@ class Lineup:
     ik_repacks: tuple[bool, ...] = (False, True)
     ik_gguf_file: Callable[[str], Path] | None = None
     """Where ik_llama.cpp cannot read llama.cpp's file."""
+    openvino_python: str | None = None
 
     def absent_peers(self) -> list[str]:
         present: dict[str, object] = {
             "llama.cpp": importlib.util.find_spec("llama_cpp"),
+            "openvino": self.openvino_python,
             "vllm": self.vllm_python,
         }
         present["ik_llama.cpp"] = self.ik_llama
@@ -94,6 +99,12 @@ class Lineup:
             arguments = (str(self.gguf_file(kind)), *common, str(self.thin_gguf_file()))
             starters[f"llama.cpp {kind}"] = functools.partial(
                 run_remotely, "llama:TunedLlamaEngine", *arguments
+            )
+        if "openvino" in peers and width != "bf16":
+            python = str(self.openvino_python)
+            folder = str(ensure_exported(python, path, width))
+            starters[f"OpenVINO {width}"] = functools.partial(
+                run_remotely, "openvino_cpu:OpenVinoEngine", folder, *common, python=python
             )
         plain: dict[str, Starter] = {
             "sglang-stock": lambda: _stock_class(path),

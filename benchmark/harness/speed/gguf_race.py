@@ -34,17 +34,21 @@ def race(kind: str, layers: int, rounds: int, ik_llama: IkBuild | None) -> list[
         llama = stack.enter_context(run_remotely("llama:LlamaEngine", str(file), *common))
         engines: dict[str, Engine] = {OURS: ours, "llama.cpp": llama}
         if ik_llama:
+            engines["ik_llama.cpp"] = IkEngine(ik_llama, file, *common, repack=False)
             engines["ik_llama.cpp -rtr"] = IkEngine(ik_llama, file, *common, repack=True)
         speeds = _median_speeds(engines, rounds, _LAYER_STEPS // layers)
         growth = mapped_weight_bytes(ours.pid) / file.stat().st_size
 
-    ratios = {cell: speed / speeds["llama.cpp"][cell] for cell, speed in speeds[OURS].items()}
+    peers = [row for name, row in speeds.items() if name != OURS]
+    ratios = {cell: own / max(row[cell] for row in peers) for cell, own in speeds[OURS].items()}
     print(f"\n| {kind}, tokens a second | {' | '.join(ratios)} |")
     print("| --- |" + " --- |" * len(ratios))
-    for name, row in {**speeds, "ours over llama.cpp": ratios}.items():
+    for name, row in {**speeds, "ours over the best peer": ratios}.items():
         print(f"| {name} | {' | '.join(f'{row[cell]:.3g}' for cell in ratios)} |")
     print(f"\nOur packed weights take {growth:.2f} times the file.", flush=True)
-    missed = [f"{kind}, {cell}: {x:.2f} times llama.cpp" for cell, x in ratios.items() if x <= 1]
+    missed = [
+        f"{kind}, {cell}: {x:.2f} times the best peer" for cell, x in ratios.items() if x <= 1
+    ]
     if not 0 < growth <= _MAX_GROWTH:
         missed.append(f"{kind}: {growth:.2f} times the file's size")
     return missed

@@ -57,7 +57,9 @@ class Report:
         engines = [engine for *_, engine in rows]
         panels = {f"{cell}, tokens/s": [e.median(cell) for e in engines] for cell in HEADLINE_CELLS}
         if quality:
-            formats = [label.removesuffix(" -rtr").split()[-1] for label in labels]
+            # OpenVINO's formats have our names, but were not measured.
+            own = (label.removesuffix(" -rtr") for label in labels)
+            formats = [label if "OpenVINO" in label else label.split()[-1] for label in own]
             panels["KL on a stand-in (less is better)"] = [quality.get(f, 0) for f in formats]
         panels["memory, GB (less is better)"] = [e.peak_bytes / 1e9 for e in engines]
         panels["start, s (less is better)"] = [e.start_seconds for e in engines]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from sglang_cohere.host.cpu.collector import collect_as_usual
 from sglang_cohere.host.cpu.forking import fork_children
 from sglang_cohere.host.cpu.refusals import check_launch, refuse_gpu_flags
 from sglang_cohere.host.launch.devices import CPU_BACKEND, uses_our_kernels
@@ -72,6 +73,7 @@ def prepare_to_start(check: Callable[[Any], None], server_args: Any) -> None:
     check_launch(server_args)
     check(server_args)
     fork_children(server_args)
+    collect_as_usual()
 
 
 def declare_unset(server_args: Any, **defaults: Any) -> None:

@@ -11,6 +11,7 @@ from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
 from sglang_cohere.host.attaching import attach, attach_now
 from sglang_cohere.host.cpu import manifest
+from sglang_cohere.host.cpu.collector import collect_rarely
 from sglang_cohere.host.launch.devices import CPU_BACKEND
 from sglang_cohere.host.launch.plan import plan_for_flags
 from sglang_cohere.host.launch.quiet import hide_gpu_warnings
@@ -24,6 +25,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         from sglang.srt.arg_groups import choices
 
         super().__init__()
+        collect_rarely()
         hide_gpu_warnings()
         choices.add_attention_backend_choices([CPU_BACKEND])
         choices.add_deterministic_attention_backend_choices([CPU_BACKEND])

@@ -46,6 +46,8 @@ def _obstacle(flags: Any) -> str | None:
         "--attn-dp-size": (flags.attn_dp_size or 1) > 1,
         "--page-size": (flags.page_size or 1) > 1,
         "--pp-size": flags.pp_size > 1,
+        "--startup-weight-load-mode": flags.startup_weight_load_mode != "serial",
+        "--weight-cache-mode": flags.weight_cache_mode != "off",
         "SGLang's benchmark of one batch": runs_one_batch(),
         # These two round a token in a way that depends on the batch.
         "LoRA": flags.enable_lora or flags.lora_paths,
