@@ -15,7 +15,7 @@ from sglang_cohere.cli.main import run
 from sglang_cohere.evals.random_model import R7B_EIGHTH, SMALL, write_random_model
 from sglang_cohere.evals.server import serve
 from sglang_cohere.sizing.capacity import Deployment
-from sglang_cohere.sizing.pool_plan import SlidingNeeds
+from sglang_cohere.sizing.pool_plan import CHAIN_TOKENS, SlidingNeeds
 from sglang_cohere.spec import parse_spec
 from sglang_cohere.weights.names import checkpoint_shapes
 from sglang_cohere.weights.shards import Stage
@@ -113,7 +113,7 @@ def test_long_context_takes_a_third_and_serves_more_than_the_sliding_pool_holds(
         assert usage["kvcache"] <= full_length_gigabytes / 3
 
         spec = parse_spec(config)
-        needs = SlidingNeeds(window=4096, chunk_tokens=4096)
+        needs = SlidingNeeds(window=4096, chunk_tokens=4096, step_tokens=CHAIN_TOKENS)
         plan = Deployment(spec, 1, (stage := Stage(spec, range(4)),), needs, kv_bytes=4)
         assert plan.sliding_tokens(1, 131072) == usage["token_capacity_swa"]
         planned = plan.cache_bytes(stage, 1, 131072) / 2**30

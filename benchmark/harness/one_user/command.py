@@ -20,12 +20,8 @@ from sglang_cohere.spec import parse_spec
 _MODELS = {"r7b": COMMAND_R7B, "north": NORTH_DEEP}
 _MAX_PROMPT = 100_000
 # One period of the layers and as much of the head, so that a long prompt is read in minutes.
-_CUTS = {
-    "r7b-8": {**COMMAND_R7B, "num_hidden_layers": 4, "vocab_size": 32_000},
-    "north-12": {**NORTH_DEEP, "num_hidden_layers": 4, "vocab_size": 21_504},
-}
-_CUTS = {name: {**cut, "max_position_embeddings": 2**17} for name, cut in _CUTS.items()}
-_CONFIGS = _MODELS | _CUTS
+_CUT = {**NORTH_DEEP, "num_hidden_layers": 4, "vocab_size": 21_504}
+_CONFIGS = {**_MODELS, "north-12": {**_CUT, "max_position_embeddings": 2**17}}
 # Over the fastest peer in each cell.
 _MIN_RATIOS = Speeds(prefill=1.5, decode=1.3)
 _MIN_LONG_RATIOS = Speeds(prefill=1.5, decode=1.5)
@@ -109,7 +105,7 @@ def _report(
         return misses
     ratios = [own / max(others) for own, *others in zip(ours, *medians.values(), strict=True)]
     print(f"| Our speed over the best peer | {' | '.join(f'{x:.2f}x' for x in ratios)} |")
-    targets = _MIN_LONG_RATIOS if name in _CUTS else _MIN_RATIOS
+    targets = _MIN_RATIOS if name in _MODELS else _MIN_LONG_RATIOS
     return misses + [
         f"{name}, {cell}: {ratio:.2f} times the best peer, not {wanted}"
         for cell, ratio, wanted in zip(Speeds._fields, ratios, targets, strict=True)

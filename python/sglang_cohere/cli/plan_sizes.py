@@ -17,7 +17,7 @@ from sglang_cohere.sizing.capacity import (
     cpu_pool_tokens,
     gpu_reserve,
 )
-from sglang_cohere.sizing.pool_plan import SlidingNeeds
+from sglang_cohere.sizing.pool_plan import CHAIN_TOKENS, SlidingNeeds
 from sglang_cohere.spec import ModelSpec, parse_spec
 from sglang_cohere.weights.config_file import read_config
 from sglang_cohere.weights.gguf.folder import ensure_folder, stored_bytes
@@ -69,6 +69,7 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
         # This refuses an unknown backend.
         window_arguments(1, args.attention_backend, args.attention_backend)
     ranks = Shard.of(spec, 0, args.devices // args.pp_size).ranks
+    has_drafts = args.cpu and args.pp_size == 1 and ranks <= 2
     return Deployment(
         spec,
         ranks,
@@ -78,6 +79,7 @@ def _deployment(args: argparse.Namespace, spec: ModelSpec, config: Mapping[str, 
             window=(spec.window or 0) + (not args.cpu),
             chunk_tokens=512 if args.cpu else 2048 if args.memory < 35 else 4096,
             chunks_in_flight=args.pp_size if args.cpu or args.pp_size > 1 else 2,
+            step_tokens=CHAIN_TOKENS if has_drafts else 1,
         ),
         kv_bytes=1 if args.kv_cache_dtype else 2,
         widths=_widths(args, spec, config),

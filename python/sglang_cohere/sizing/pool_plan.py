@@ -7,6 +7,8 @@ from dataclasses import dataclass
 # Of what one plain pool of equal bytes holds, the share that requests shorter than
 # the window must still fit when the number of requests is unknown.
 SHORT_REQUEST_SHARE = 0.9
+# The tokens of a step with drafts on a CPU: SGLang's default for NGRAM, the last token included.
+CHAIN_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class SlidingNeeds:
     chunks_in_flight: int = 1
     page_size: int = 1
     eviction_interval: int = 128
-    """The decode steps between two trims of a request's window."""
+    """The tokens between two trims of a request's window."""
     step_tokens: int = 1
     """The tokens that one decode step may add, which is more than one with drafts."""
     reserved_tokens: int = 0
@@ -38,7 +40,7 @@ class SlidingNeeds:
 
     @property
     def _decoding(self) -> int:
-        return self.window + self.eviction_interval * self.step_tokens
+        return self.window + self.eviction_interval + self.step_tokens - 1
 
     @property
     def _in_flight(self) -> int:

@@ -148,3 +148,13 @@ def test_slots_are_reserved_beyond_the_longest_reply():
         sampling_params=SimpleNamespace(max_new_tokens=2),
     )
     assert allocation_sizing.decode_alloc_targets([request], page_size=1)[1] == [34]
+
+
+@mended_at("mem_cache.allocation_sizing.get_decode_ahead")
+def test_request_is_admitted_only_with_room_for_two_drafts():
+    from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
+    from sglang.srt.runtime_context import get_context
+
+    flags = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 12, "page_size": 1}
+    get_context().override_server_args(**flags).install()
+    assert get_decode_ahead() == 24

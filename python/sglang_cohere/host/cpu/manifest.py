@@ -49,8 +49,10 @@ DRAFTS = (
     Hook("replace", "mem_cache.allocation.assign_req_to_token_pool_func(req_pool_indices, "
          "req_to_token, start_offset, end_offset, out_cache_loc)",
          "cpu.drafting.slots:record_draft_slots"),
-    Hook("after", "mem_cache.allocation_sizing.decode_alloc_targets(reqs, *, page_size)",
-         "cpu.drafting.slots:reserve_within_reply"),
+    Hook("replace", "mem_cache.allocation_sizing.decode_alloc_targets(reqs, *, page_size)",
+         "cpu.drafting.slots:reserve_one_chain"),
+    Hook("replace", "mem_cache.allocation_sizing.get_decode_ahead()",
+         "cpu.drafting.slots:admit_as_without_drafts"),
     Hook("replace", "speculative.spec_sampling_mask.validate_spec_sampling_mask_request"
          "(req, spec_algorithm)", "cpu.drafting.flags:allow_sampling_mask"),
 )

@@ -5,7 +5,7 @@ import logging
 import math
 from typing import Any
 
-from sglang.srt.environ import envs
+from sglang.srt.mem_cache.kv.alloc.demand import window_retirement
 from sglang.srt.model_executor.pool_configurator import HybridSWAPoolConfigurator
 from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel, get_schedule, get_spec
 
@@ -116,6 +116,6 @@ def _sliding_needs(kv_setup: Any) -> SlidingNeeds:
         else kv_setup.model_config.context_len,
         chunks_in_flight=get_parallel().pp_size if schedule.disable_overlap_schedule else 2,
         page_size=kv_setup.page_size,
-        eviction_interval=envs.SGLANG_SWA_EVICTION_INTERVAL.get(),
+        eviction_interval=window_retirement(shares_prefixes=False).eviction_interval,
         step_tokens=get_spec().speculative_num_draft_tokens or 1,
     )

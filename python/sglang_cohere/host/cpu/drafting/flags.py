@@ -9,12 +9,11 @@ from sglang_cohere.host.cpu.drafting.default import default_algorithm
 from sglang_cohere.host.launch.devices import CPU_BACKEND
 from sglang_cohere.host.launch.plan import plan_for_flags, plan_of
 from sglang_cohere.host.launch.quantization import METHODS
+from sglang_cohere.sizing.pool_plan import CHAIN_TOKENS
 
 logger = logging.getLogger(__name__)
 
 _WITH_A_MODEL = ("STANDALONE", "EAGLE")
-# SGLang's default for NGRAM, which counts the request's last token too.
-_CHAIN_TOKENS = 12
 # Each flag that only SGLang's own workers read, with the value that changes nothing.
 _UNREAD_FLAGS = {
     "enable_multi_layer_eagle": False,
@@ -98,7 +97,7 @@ def draft_config(server_args: Any, flags: Any) -> Any:
 
 def _lengths(flags: Any) -> dict[str, Any]:
     steps = flags.speculative_num_steps
-    tokens = flags.speculative_num_draft_tokens or max(_CHAIN_TOKENS, (steps or 0) + 1)
+    tokens = flags.speculative_num_draft_tokens or max(CHAIN_TOKENS, (steps or 0) + 1)
     if tokens < 2 or (steps is not None and not 0 < steps < tokens):
         raise ValueError(
             f"--speculative-num-draft-tokens is {tokens} and --speculative-num-steps {steps}. The "

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 
@@ -19,16 +20,26 @@ def record_draft_slots(
         table[row, start:end] = mine
 
 
-def reserve_within_reply(
-    result: tuple[list[int], list[int], int], reqs: Sequence[Any], **_: Any
-) -> tuple[list[int], list[int], int]:
-    """Reserves no slot beyond the longest reply, so that a request which fits the pool can end.
+def reserve_one_chain(reqs: Sequence[Any], **_: Any) -> tuple[list[int], list[int], int]:
+    """The slots that each request holds and is to hold, and how many are new.
 
-    Why: SGLang reserves two whole drafts ahead, and aborts a lone request if they do not fit.
+    Why: SGLang reserves two whole drafts ahead, even past the longest reply, and aborts a lone
+    request if they do not fit.
     Remove when: `decode_alloc_targets` looks at `max_new_tokens`.
     """
-    held, wanted, _total = result
+    chain = get_spec().speculative_num_draft_tokens
+    held = [req.kv.kv_allocated_len for req in reqs]
     # A reply's last token gets no key.
     most = (len(req.origin_input_ids) + req.sampling_params.max_new_tokens - 1 for req in reqs)
+    wanted = (req.kv.kv_committed_len + chain for req in reqs)
     ends = list(map(max, held, map(min, wanted, most)))
     return held, ends, sum(ends) - sum(held)
+
+
+def admit_as_without_drafts() -> int:
+    """A draft's slots are those of the reply, so they need no room of their own.
+
+    Why: SGLang admits a request only with room for two more drafts, so a tenth fewer short ones.
+    Remove when: `reserve_one_chain` goes.
+    """
+    return 1
