@@ -75,7 +75,7 @@ def _start(name: str, args: argparse.Namespace, stack: contextlib.ExitStack) -> 
         starts["llama.cpp"] = llama_server(args.llama, file, context)
     if args.ik_llama:
         # It has another name for North's architecture, so it needs a file of its own.
-        own = ensure_q4_k_m(name, config, "cohere2_moe") if name == "north" else file
+        own = ensure_q4_k_m(name, config, "cohere2_moe") if "num_experts" in config else file
         # Without the last flag it leaves a log in the current folder.
         common = (args.ik_llama, own, context, "--log-disable")
         starts["ik_llama.cpp"] = llama_server(*common)
