@@ -40,8 +40,8 @@ def _build(name: str, folder: Path) -> Path:
 
 def _count(program: Path, layout: tuple[int, int], repeats: int) -> int:
     """qemu logs a line for each instruction."""
-    command = ["qemu-aarch64", "-cpu", "max", "-singlestep", "-d", "exec,nochain", program]
-    command += map(str, (*layout, TOKENS, repeats))
+    command = ["qemu-aarch64", "-cpu", "max", "-singlestep", "-d", "exec,nochain"]
+    command += map(str, (program, *layout, TOKENS, repeats))
     return subprocess.run(command, check=True, capture_output=True).stderr.count(b"Trace ")
 
 
