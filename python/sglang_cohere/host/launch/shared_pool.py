@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang_cohere import settings
 from sglang_cohere.host.launch.devices import on_our_cpu, uses_our_kernels
+from sglang_cohere.host.launch.obstacles import first_obstacle
 from sglang_cohere.host.launch.plan import plan_for_flags
 from sglang_cohere.host.launch.windows import keeps_shared_pool, window_arguments
 from sglang_cohere.sizing.pool_plan import PoolPlan, SlidingNeeds, short_request_ratio
@@ -73,8 +74,7 @@ def _obstacle(flags: Any, backends: tuple[str, str]) -> str | None:
     from sglang.srt.environ import envs
 
     preempts = flags.enable_priority_scheduling and not flags.disable_priority_preemption
-    found = {
-        **{f"--{name.replace('_', '-')}": getattr(flags, name) for name in _NEED_FIXED_POOLS},
+    others = {
         **{f"the {name} attention backend": not keeps_shared_pool(name) for name in backends},
         "--disaggregation-mode": flags.disaggregation_mode != "null",
         "--kv-canary": flags.kv_canary != "none",
@@ -85,7 +85,7 @@ def _obstacle(flags: Any, backends: tuple[str, str]) -> str | None:
         "SGLang's benchmark of one batch": runs_one_batch(),
         "SGLANG_DISABLE_LAZY_COMPACTION": envs.SGLANG_DISABLE_LAZY_COMPACTION.get(),
     }
-    return next((name for name, is_present in found.items() if is_present), None)
+    return first_obstacle(flags, _NEED_FIXED_POOLS, others)
 
 
 def runs_one_batch() -> bool:

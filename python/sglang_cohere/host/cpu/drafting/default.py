@@ -5,6 +5,7 @@ from typing import Any
 
 from sglang_cohere.host.architectures import OUR_IMPLEMENTATIONS
 from sglang_cohere.host.launch.devices import uses_our_kernels
+from sglang_cohere.host.launch.obstacles import first_obstacle
 from sglang_cohere.host.launch.plan import plan_for_flags
 from sglang_cohere.host.launch.shared_pool import runs_one_batch
 
@@ -40,8 +41,7 @@ def default_algorithm(server_args: Any, flags: Any) -> str:
 def _obstacle(flags: Any) -> str | None:
     from sglang.srt.arg_groups.model_override_base import attention_backends_of
 
-    found = {
-        **{f"--{name.replace('_', '-')}": getattr(flags, name) for name in _SWITCHES},
+    others = {
         "--attention-backend": not uses_our_kernels(attention_backends_of(flags)),
         "--attn-dp-size": (flags.attn_dp_size or 1) > 1,
         "--page-size": (flags.page_size or 1) > 1,
@@ -53,4 +53,4 @@ def _obstacle(flags: Any) -> str | None:
         "LoRA": flags.enable_lora or flags.lora_paths,
         "a --tp-size above 2": flags.tp_size > 2,
     }
-    return next((name for name, is_present in found.items() if is_present), None)
+    return first_obstacle(flags, _SWITCHES, others)
