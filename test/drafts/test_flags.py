@@ -38,6 +38,12 @@ def test_pair_that_cannot_work_is_refused_with_the_remedy(tmp_path, target, draf
         resolve(write_config(tmp_path / "model", target), *flags)
 
 
+def test_draft_model_with_no_algorithm_is_not_dropped_in_silence(tmp_path):
+    path = write_config(tmp_path, SMALL)
+    with pytest.raises(ValueError, match="needs --speculative-algorithm"):
+        resolve(path, "--speculative-draft-model-path", path)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "draft"), [("NGRAM", SMALL), ("STANDALONE", SMALL), ("EAGLE", HEAD)]
 )

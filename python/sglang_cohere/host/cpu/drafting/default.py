@@ -29,6 +29,10 @@ def default_algorithm(server_args: Any, flags: Any) -> str:
     plan = plan_for_flags(server_args)
     if not plan or flags.model_impl not in OUR_IMPLEMENTATIONS:
         return "NONE"
+    if flags.speculative_draft_model_path:
+        raise ValueError(
+            "--speculative-draft-model-path needs --speculative-algorithm STANDALONE or EAGLE."
+        )
     if not plan.spec.mixes_layer_kinds:
         obstacle: str | None = "this model's beam search"
     else:
