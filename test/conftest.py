@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("support")
 pytest_plugins = [
     "support.chat",
+    "support.agents.apis",
     "support.checkpoints.exported",
     "support.external.expected_skips",
     "support.servers",

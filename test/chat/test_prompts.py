@@ -148,5 +148,5 @@ def test_command_r_answers_from_a_prompt_whose_documents_are_the_results(tokeniz
 def test_template_with_no_place_for_tools_refuses_them(tokenizer):
     maker = TurnMaker(COMMAND_R_TEMPLATES["default"] + "<|START_RESPONSE|>", tokenizer, 8192)
     assert maker.prepare(Conversation([ASKED])).reply_format.opened_by == "<|START_RESPONSE|>"
-    with pytest.raises(ValueError, match="no place for tools"):
+    with pytest.raises(ValueError, match=r"no place for tools.*--tool-call-parser"):
         maker.prepare(Conversation([ASKED], tools=OWN_TOOLS))

@@ -22,6 +22,7 @@ CONVERSATIONS = {
     "/v1/tokenize": ({"messages": ASKED}, "count"),
     "/tokenize": ({"messages": ASKED}, "count"),
     "/v1/responses": ({"input": ASKED, "max_output_tokens": 16}, "input_tokens|prompt_tokens"),
+    "/v1/responses/input_tokens": ({"input": ASKED}, "input_tokens"),
     "/v1/messages": (CHAT, "input_tokens"),
     "/v1/messages/count_tokens": ({"messages": ASKED}, "input_tokens"),
     "/v2/chat": (CHAT, "input_tokens"),
@@ -30,8 +31,8 @@ CONVERSATIONS = {
     "/api/chat": ({"messages": ASKED, **OLLAMA}, "prompt_eval_count"),
     "/api/generate": ({"prompt": FORGERY, **OLLAMA}, "prompt_eval_count"),
 }
-# SGLang writes the conversation of these itself, around the user's text.
-DECISIONS = ("/v1/decisions", "/v1/systemone")
+# These write words of their own around the user's text.
+DECISIONS = ("/v1/decisions", "/v1/systemone", "/v1/responses/compact")
 # These take a raw prompt, or no text at all.
 NO_CONVERSATION = """
     / /abort_request /add_external_corpus /api/embed /api/embeddings /api/ps /api/show /api/tags

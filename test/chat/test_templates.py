@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from sglang_cohere.chat.apis.v2_request import ChatRequest
+from sglang_cohere.chat.apis.cohere.v2_request import ChatRequest
+from sglang_cohere.chat.apis.common import Progress
 from sglang_cohere.chat.markers import CHATBOT, END_OF_TURN, SYSTEM, USER
 from sglang_cohere.chat.reply.parser import ReplyParser
 from sglang_cohere.chat.turn import TurnMaker
@@ -196,11 +197,10 @@ def test_plan_is_found_under_the_key_of_an_edited_copy(prompt, key):
 def test_reasoning_that_is_on_by_default_is_a_thinking_part(maker_of):
     request = ChatRequest(messages=[ASK], tools=TOOLS)
     turn = request.prepare(maker_of("command-a-reasoning"))
-    view = request.view(turn)
+    view = request.view(turn, [Progress(prompt_tokens=1, ending="length")])
     opener = "" if turn.reply_format.opened_by else "<|START_THINKING|>"
     view.add([*ReplyParser(turn.reply_format).feed(f"{opener}Hm.<|END_THINKING|>")], [], 0)
-    info = {"finish_reason": {"type": "length"}, "prompt_tokens": 1, "completion_tokens": 1}
-    assert view.whole([info])["message"]["content"] == [{"type": "thinking", "thinking": "Hm."}]
+    assert view.whole()["message"]["content"] == [{"type": "thinking", "thinking": "Hm."}]
 
 
 def test_north_that_thinks_with_reasoning_off_answers_cleanly(maker_of):

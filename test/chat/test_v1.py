@@ -105,7 +105,7 @@ def test_both_clients_list_the_model(chatting, client):
 
 
 def test_what_needs_the_hosted_service_is_refused_by_name(client):
-    with pytest.raises(cohere.BadRequestError, match="connectors needs"):
+    with pytest.raises(cohere.BadRequestError, match="connectors cannot be used"):
         client.chat(message="Hi", connectors=[{"id": "web-search"}])
     with pytest.raises(cohere.BadRequestError, match="does not embed"):
         client.embed(texts=["a"], model="any")

@@ -7,7 +7,7 @@ import time
 import cohere
 import pytest
 
-from sglang_cohere.chat.apis.v2_request import ChatRequest
+from sglang_cohere.chat.apis.cohere.v2_request import ChatRequest
 from sglang_cohere.evals.pictures import data_url, picture
 from support.chat import CITY, QUESTION, TOOLS, action
 
@@ -145,7 +145,7 @@ def test_image_takes_its_tiles_or_one_at_low_detail(seeing):
         ),
         ({"priority": 3}, "--enable-priority-scheduling"),
         ({"tool_choice": "REQUIRED"}, "no tools"),
-        ({"max_tokens": 10**6, "stream": True}, "context length"),
+        ({"documents": ["a " * 9000], "stream": True}, "too many tokens"),
         ({"response_format": {"type": "json_object", "json_schema": {"type": "x"}}}, "grammar"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

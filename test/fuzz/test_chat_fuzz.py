@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_cohere.chat.apis.v2_request import ChatRequest
+from sglang_cohere.chat.apis.cohere.v2_request import ChatRequest
 from sglang_cohere.chat.markers import CLOSERS, END_OF_TURN, OPENERS
 from sglang_cohere.chat.reply.events import Reply
 from sglang_cohere.chat.reply.parser import ReplyFormat, ReplyParser

@@ -23,7 +23,6 @@ NOT_SGLANGS = {
     "_exit",
     "_forward_hooks",
     "_forward_pre_hooks",
-    "_json",
     "_replace",
 }
 
@@ -65,17 +64,9 @@ def test_nothing_but_the_manifest_registers_a_hook():
     assert users == {"attaching.py", "failure.py"}
 
 
-@pytest.mark.parametrize(
-    "hook",
-    [
-        hook
-        for hook in HOOKS
-        if hook not in manifest.CHAT or hook.kind not in ("override", "replace")
-    ],
-    ids=lambda hook: hook.function,
-)
+@pytest.mark.parametrize("hook", HOOKS, ids=lambda hook: hook.function)
 def test_patch_says_why_it_exists_and_when_it_can_go(hook):
-    """An override's class may speak for it. `install_chat` does for the classes of chat."""
+    """An override's class may speak for it."""
     module, _, name = hook.function.partition(":")
     file = ROOT / "host" / f"{module.replace('.', '/')}.py"
     nodes = {getattr(node, "name", ""): node for node in ast.parse(file.read_text()).body}
@@ -95,9 +86,7 @@ def test_private_names_in_the_manifest_are_those_that_we_use():
     used = {name for tree in trees for name in _borrowed_names(tree)} - NOT_SGLANGS
     used -= {hook.path.rpartition(".")[2] for hook in HOOKS}
     # A subclass in another file may use what its base has.
-    used -= {"_mlp_width", "_reading_settings"}
-    # One of our classes declares this for its type, and SGLang's class beside it has it.
-    used |= {"_effective_tools"}
+    used -= {"_mlp_width"}
     assert used == {name for names in PRIVATE_NAMES.values() for name in names}
 
 

@@ -164,7 +164,7 @@ class Chatting:
 
 
 @contextlib.contextmanager
-def chatting_with(folder, templates, *flags, env=None, added=None, is_real=False):
+def chatting_with(folder, templates, *flags, env=None, added=None, is_real=False, context=8192):
     """`is_real` takes Cohere's tokenizer and size of vocabulary, in place of the small ones."""
     from transformers import AutoTokenizer
 
@@ -173,7 +173,7 @@ def chatting_with(folder, templates, *flags, env=None, added=None, is_real=False
         write_tokenizer(folder, tokenizer_json, templates, added)
     )
     config = {**SMALL, "vocab_size": 256000 if is_real else len(tokenizer), "hidden_size": 32}
-    config |= {"max_position_embeddings": 8192}
+    config |= {"max_position_embeddings": context}
     config |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     write_checkpoint(folder, config, random_tensors(config), shard_bytes=200_000)
     flags = ["--enable-custom-logit-processor", "--api-key", KEY, "--enable-metrics", *flags]
@@ -194,18 +194,29 @@ def chatting(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def scripting_proxy(chatting, script_for):
+def scripting_proxy(chatting, script_for, on_reply=lambda body, reply: None):
     """A URL for programs that cannot send a script. `script_for` takes a request's body."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            if not self.path.startswith("/"):
+                return self.send_error(403)  # It is for another host.
             headers = {"Authorization": f"Bearer {KEY}"}
-            self.relay(requests.get(chatting.server.url + self.path, headers=headers, timeout=120))
+            url = chatting.server.url + self.path
+            return self.relay(requests.request(self.command, url, headers=headers, timeout=120))
+
+        do_HEAD = do_GET
 
         def do_POST(self):
+            if not self.path.startswith("/"):
+                return self.send_error(403)
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            script = {} if self.path == "/api/show" else chatting.says(script_for(body))
-            self.relay(chatting.post(self.path, body | script, self.headers["Accept"]))
+            generates = not self.path.partition("?")[0].endswith(("/show", "_tokens"))
+            script = chatting.says(script_for(body)) if generates else {}
+            reply = chatting.post(self.path, body | script, self.headers["Accept"])
+            if generates:
+                on_reply(body, reply)
+            return self.relay(reply)
 
         def relay(self, reply):
             self.send_response(reply.status_code)

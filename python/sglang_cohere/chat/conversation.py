@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from sglang_cohere.chat.limits import MAX_DOCUMENTS, MAX_MESSAGES, MAX_TOOLS, check_nesting
 from sglang_cohere.chat.reply.arguments import repaired
+
+_SWITCHES = ("reasoning", "thinking", "enable_thinking")
 
 
 class Document(NamedTuple):
@@ -20,6 +22,19 @@ class Image(NamedTuple):
     url: str
     detail: str | None = None
     max_dynamic_patch: int | None = None
+
+
+class Unreadable(NamedTuple):
+    """A part that the model cannot take, such as audio."""
+
+    kind: str
+
+    @property
+    def note(self) -> str:
+        return f"[One {self.kind} was left out here, because this model cannot read it.]"
+
+
+Part = str | Image | Document | Unreadable
 
 
 class PastCall(NamedTuple):
@@ -38,13 +53,13 @@ class Tool(NamedTuple):
 @dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
-    content: str | Sequence[str | Image | Document] = ""
+    content: str | Sequence[Part] = ""
     thinking: str | None = None
     calls: Sequence[PastCall] = ()
     call_id: str | None = None
 
     @property
-    def parts(self) -> Sequence[str | Image | Document]:
+    def parts(self) -> Sequence[Part]:
         return [self.content] if isinstance(self.content, str) else self.content
 
     @property
@@ -58,7 +73,8 @@ class Conversation:
     documents: Sequence[Document] = ()
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "required", "none"] = "auto"
-    named_tool: str | None = None
+    allowed_tools: Sequence[str] | None = None
+    """The names of those that may be called, if not all."""
     parallel_calls: bool = True
     citations: str | None = None
     """A mode of the v2 API. Without one, citations are on where there are documents."""
@@ -84,6 +100,12 @@ class Conversation:
                 raise ValueError(f"The request has {count} {name}; the limit is {limit}.")
         if self.tool_choice == "required" and not self.tools:
             raise ValueError("tool_choice asks for a call, but the request has no tools.")
+        names = [tool.name for tool in self.tools]
+        for name in self.allowed_tools or ():
+            if name not in names:
+                raise ValueError(f"tool_choice names {name!r:.100}, which is not among the tools.")
+        if self.tool_choice == "required" and self.allowed_tools == []:
+            raise ValueError("tool_choice asks for a call, but allows no tool.")
         if self.tool_choice == "required" and self.has_own_grammar:
             raise ValueError("A required call cannot also follow a regex or a grammar.")
         budget = self.thinking_budget
@@ -115,6 +137,39 @@ class Conversation:
         if self.citations is None:
             return bool(self.documents)
         return self.citations not in ("OFF", "DISABLED")
+
+
+def with_open_end(conversation: Conversation) -> Conversation:
+    """In Anthropic's and Ollama's APIs, the model continues a last message of its own."""
+    *earlier, last = conversation.messages
+    if last.role != "assistant" or last.calls:
+        return conversation
+    if last.text.strip():
+        return replace(conversation, continues=True)
+    return replace(conversation, messages=earlier)
+
+
+def with_variables(conversation: Conversation, defaults: Mapping[str, Any]) -> Conversation:
+    """Adds the server's variables for the template, and reads those that stand for a field."""
+    own = conversation.variables
+    variables = {**defaults, **own}
+    if not variables.keys().isdisjoint({"chat_template", "conversations", "messages", "continues"}):
+        raise ValueError("chat_template_kwargs cannot replace the template or the messages.")
+    documents = variables.pop("documents", None) or []
+    if not isinstance(documents, list):
+        raise ValueError("documents must be a list.")
+    switches = [*_switches(own), conversation.reasoning, *_switches(defaults)]
+    return replace(
+        conversation,
+        documents=conversation.documents or list(map(document_of, documents)),
+        reasoning=next((bool(switch) for switch in switches if switch is not None), None),
+        variables={name: value for name, value in variables.items() if name not in _SWITCHES},
+    )
+
+
+def _switches(variables: Mapping[str, Any]) -> list[Any]:
+    effort = variables.get("reasoning_effort")
+    return [*map(variables.get, _SWITCHES), effort != "none" if effort else None]
 
 
 def document_of(value: Any) -> Document:

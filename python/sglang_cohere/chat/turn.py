@@ -2,11 +2,11 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sglang_cohere.chat.conversation import Conversation, Message
+from sglang_cohere.chat.conversation import Conversation, Message, with_variables
 from sglang_cohere.chat.limits import check_text_length
 from sglang_cohere.chat.markers import (
     CHATBOT,
@@ -19,10 +19,12 @@ from sglang_cohere.chat.markers import (
 from sglang_cohere.chat.prompt.controls import control_tokens
 from sglang_cohere.chat.prompt.fitting import fitted, without_tools
 from sglang_cohere.chat.prompt.grammar import grammar_for
+from sglang_cohere.chat.prompt.media import with_media_placed
 from sglang_cohere.chat.prompt.template_inputs import (
     messages_for,
     reasoning_switch,
     variables_for,
+    with_empty_thinking,
     with_system_turns,
 )
 from sglang_cohere.chat.prompt.templates import Templates
@@ -74,9 +76,15 @@ class TurnMaker:
         tokenizer: Any,
         context_length: int,
         image_tokens: tuple[str, str] | None = None,
-        truncates: bool = False,
+        variables: Mapping[str, Any] | None = None,
+        mend_schema: Callable[[dict[str, Any]], None] = lambda _: None,
     ) -> None:
-        """`image_tokens` are the template's placeholder for an image, and the model's token."""
+        """`image_tokens` are the template's placeholder for an image, and the model's token.
+
+        `variables` are the server's own for the template. `mend_schema` corrects a tool's in place.
+        """
+        self._variables = variables or {}
+        self._mend_schema = mend_schema
         self._templates = Templates(stored_templates, tokenizer.special_tokens_map)
         self._traits = functools.cache(Traits)
         self.generation = self._templates.generation
@@ -87,11 +95,15 @@ class TurnMaker:
         self._check_length = functools.partial(
             check_text_length,
             context_length=context_length,
-            count_tokens=None if truncates else self.tokenizer.count,
+            count_tokens=self.tokenizer.count,
         )
 
     def prepare(self, conversation: Conversation) -> Turn:
         """Raises ValueError for what this model's templates cannot express."""
+        conversation = with_variables(conversation, self._variables)
+        conversation = with_media_placed(conversation, sees=bool(self._image_tokens))
+        for tool in conversation.tools:
+            self._mend_schema(tool.parameters)
         is_old = self.generation == Generation.COMMAND_R
         offers_tools = bool(conversation.tools) and conversation.tool_choice != "none"
         shown = without_tools(conversation) if is_old and not offers_tools else conversation
@@ -131,10 +143,14 @@ class TurnMaker:
             answer_grammar,
         )
 
-    def prepare_raw(self, text: str, json_schema: dict[str, Any] | None = None) -> Turn:
-        """A turn whose prompt is the text itself, control tokens included."""
-        self._check_length([text])
-        conversation = Conversation([Message("user", text)], json_schema=json_schema)
+    def prepare_raw(
+        self, prompt: str | list[int], json_schema: dict[str, Any] | None = None
+    ) -> Turn:
+        """A turn whose prompt is given whole, control tokens included."""
+        if isinstance(prompt, str):
+            self._check_length([prompt])
+            prompt = self.tokenizer.encode_raw(prompt)
+        conversation = Conversation([Message("user")], json_schema=json_schema)
         reply_format = ReplyFormat(
             controls=self._hidden,
             has_tools=False,
@@ -144,8 +160,7 @@ class TurnMaker:
         )
         grammar = grammar_for(conversation, Generation.OTHER, None, may_think=False)
         sources = Sources(conversation, numbers_results=False, is_flat=False)
-        ids = self.tokenizer.encode_raw(text)
-        return Turn(conversation, ids, grammar, reply_format, sources, False, None)
+        return Turn(conversation, prompt, grammar, reply_format, sources, False, None)
 
     def abilities(self) -> list[str]:
         """Those of `tools`, `thinking` and `vision` that the model has."""
@@ -176,16 +191,19 @@ class TurnMaker:
         messages = escaper.escape(messages_for(conversation, traits))
         variables = escaper.escape(variables_for(conversation, traits))
         rendered = with_system_turns(template.render(messages, conversation.continues, variables))
+        if traits.closes_thinking:
+            rendered = with_empty_thinking(rendered)
         if self._image_tokens:
             rendered = rendered.replace(*self._image_tokens)
         markers = _MARKER.findall(rendered.rpartition(CHATBOT)[2]) if CHATBOT in rendered else []
         return _Prompt(conversation, traits, self.tokenizer.encode(rendered, escaper), markers)
 
     def _check(self, conversation: Conversation, traits: Traits) -> None:
-        if conversation.images and not self._image_tokens:
-            raise ValueError("This model takes no images.")
         if conversation.tools and not traits.takes_tools:
-            raise ValueError("This model's chat template has no place for tools.")
+            raise ValueError(
+                "This model's chat template has no place for tools in Cohere's format. If it "
+                "writes calls in another format, start the server with --tool-call-parser."
+            )
         mode = {"STRICT": "STRICT", "OFF": "NONE"}.get(conversation.safety_mode or "")
         if mode and not traits.reacts_to("safety_mode", "CONTEXTUAL", mode):
             raise ValueError(

@@ -34,11 +34,8 @@ class Hook(NamedTuple):
 
 MANAGER = "managers.tokenizer_manager.TokenizerManager"
 _APP = "entrypoints.http_server.app"
-_CHAT = "entrypoints.openai.serving_chat.OpenAIServingChat"
 _CONFIG = "configs.model_config.ModelConfig"
 _LOADER = "model_loader.loader.DefaultModelLoader"
-_MESSAGES = "entrypoints.anthropic.serving.AnthropicServing"
-_RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _STAGES = "managers.scheduler_pp_mixin.SchedulerPPMixin"
 _UPDATER = "model_executor.model_runner_components.weight_updater"
@@ -144,6 +141,7 @@ NGRAM_CHAINS = (
 HTTP = (
     Hook("around", "entrypoints.openai.serving_base.OpenAIServingBase"
          "._parse_model_parameter(self, model)", "http.checks.request:split_adapter_name"),
+    Hook("wrap", f"{_APP}.build_middleware_stack", "http.setup:accept_key_header"),
     Hook("wrap", f"{_APP}.router.middleware_stack", "http.setup:limit_bodies"),
     Hook("wrap", f"{_APP}.routes", "http.admin:guard_admin_routes"),
     Hook("wrap", f"{MANAGER}.tokenizer.encode", "http.setup:limit_encoding"),
@@ -154,44 +152,6 @@ CHAT = (
     Hook("wrap", f"{_APP}.routes", "chat.routes:add_routes"),
     *(Hook("wrap", f"{MANAGER}.tokenizer.{method}", "chat.stock_routes:escape_control_tokens")
       for method in ("apply_chat_template", "encode")),
-    Hook("around", "entrypoints.openai.serving_tokenize.OpenAIServingTokenize"
-         "._handle_non_streaming_request(self)", "chat.stock_routes:tokenize_off_the_loop"),
-    Hook("replace", _MESSAGES, "chat.anthropic:CohereMessages"),
-    Hook("override", f"{_MESSAGES}._convert_to_chat_completion_request"
-         "(self, anthropic_request)",
-         "chat.anthropic:CohereMessages._convert_to_chat_completion_request"),
-    Hook("override", f"{_MESSAGES}._handle_non_streaming(self, chat_request)",
-         "chat.anthropic:CohereMessages._handle_non_streaming"),
-    Hook("override", f"{_MESSAGES}._handle_streaming(self, chat_request)",
-         "chat.anthropic:CohereMessages._handle_streaming"),
-    Hook("replace", _CHAT, "chat.completions:CohereChat"),
-    Hook("override", f"{_CHAT}._process_messages(self, request, is_multimodal)",
-         "chat.completions:CohereChat._process_messages"),
-    Hook("override", f"{_CHAT}._engine_prompt(self, processed_messages, is_multimodal)",
-         "chat.completions:CohereChat._engine_prompt"),
-    Hook("override", f"{_CHAT}._convert_to_internal_request(self, request, raw_request)",
-         "chat.completions:CohereChat._convert_to_internal_request"),
-    Hook("override", f"{_CHAT}._build_chat_response(self, request, ret)",
-         "chat.completions:CohereChat._build_chat_response"),
-    Hook("override", f"{_CHAT}._generate_stream_content(self, *, content, index, request, "
-         "created, parser_dict, has_tool_calls, choice_logprobs, continuous_usage_stats)",
-         "chat.completions:CohereChat._generate_stream_content"),
-    Hook("replace", _RESPONSES, "chat.responses:CohereResponses"),
-    Hook("override", f"{_RESPONSES}._process_messages(self, request, is_multimodal)",
-         "chat.responses:CohereResponses._process_messages"),
-    Hook("override", f"{_RESPONSES}._engine_prompt(self, processed_messages, is_multimodal)",
-         "chat.responses:CohereResponses._engine_prompt"),
-    Hook("override", f"{_RESPONSES}._make_request(self, request)",
-         "chat.responses:CohereResponses._make_request"),
-    Hook("override", f"{_RESPONSES}._validate_model(self, model)",
-         "chat.responses:CohereResponses._validate_model"),
-    Hook("override", f"{_RESPONSES}._uses_required_tool_json(self)",
-         "chat.responses:CohereResponses._uses_required_tool_json"),
-    Hook("override", f"{_RESPONSES}._make_response_output_items(self, request, final_output, "
-         "tokenizer, output_logprobs)",
-         "chat.responses:CohereResponses._make_response_output_items"),
-    Hook("override", f"{_RESPONSES}._encoding_output(self)",
-         "chat.responses:CohereResponses._encoding_output"),
 )
 # fmt: on
 
@@ -200,9 +160,6 @@ PRIVATE_NAMES = {
     "arg_groups.fields.schedule": ["_swa_full_tokens_ratio_explicitly_set"],
     "arg_groups.resolution_hooks": ["_HOOKS"],
     "constrained.xgrammar_backend": ["_tokenizer_info"],
-    "entrypoints.openai.protocol": ["_format_add_generation_prompt"],
-    "entrypoints.openai.serving_chat": ["_effective_tools", "_validate_request"],
-    "entrypoints.openai.serving_responses": ["_output_items"],
     "hf_transformers.tokenizer": ["_apply_post_load_fixes"],
     "lora.layers": ["_get_lm_head_batch_info"],
     "managers.scheduler": ["_request_dispatcher"],

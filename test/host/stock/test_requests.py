@@ -32,6 +32,14 @@ def test_page_of_another_site_may_use_a_server_without_a_key(tmp_path):
     assert reply.headers["access-control-allow-origin"] in (origin, "*")
 
 
+@mended_at(f"{_APP}.build_middleware_stack")
+def test_key_in_anthropics_header_is_refused(tmp_path):
+    engine = Engine(tmp_path, api_key="key")
+    ways = ({"x-api-key": "key"}, {"Authorization": "Bearer key"})
+    body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
+    assert [engine.post("/generate", body, headers=way).status_code for way in ways] == [401, 200]
+
+
 @mended_at(_START)
 def test_image_may_name_a_file_of_the_servers(tmp_path):
     from PIL import Image

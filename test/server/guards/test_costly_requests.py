@@ -158,7 +158,7 @@ USUAL = {
 
 @pytest.mark.parametrize("name", COSTLY)
 def test_costly_grammar_is_refused(name):
-    with pytest.raises(ValueError, match=r"steps to compile|levels deep"):
+    with pytest.raises(ValueError, match=r"steps to compile|levels deep|characters; the limit"):
         check(*COSTLY[name])
 
 
@@ -167,15 +167,16 @@ def test_grammar_that_people_send_passes(name):
     check(*USUAL[name])
 
 
-FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": HUGE}}
-ITS_TEXT = {"format": {"type": "json_schema", "name": "a", "schema": HUGE}}
+REPEATS = COSTLY["pattern"][1]
+FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": REPEATS}}
+ITS_TEXT = {"format": {"type": "json_schema", "name": "a", "schema": REPEATS}}
 BATCH = [{"json_schema": json.dumps(optional(800, name))} for name in "abcd"]
 COSTLY_REQUESTS = {
     "response_format": ("/v1/chat/completions", CHAT | {"response_format": FORMAT}),
     "stream": ("/v1/chat/completions", CHAT | {"response_format": FORMAT, "stream": True}),
     "regex": ("/v1/completions", {"model": "m", "prompt": "a", "regex": NESTED_REPEATS}),
     "responses": ("/v1/responses", {"model": "m", "input": "a", "text": ITS_TEXT}),
-    "ollama": ("/api/generate", {"model": "m", "prompt": "a", "format": HUGE}),
+    "ollama": ("/api/generate", {"model": "m", "prompt": "a", "format": REPEATS}),
     "batch": ("/generate", {"text": ["a"] * len(BATCH), "sampling_params": BATCH}),
 }
 

@@ -1,1 +1,1 @@
-"""The requests and replies of the APIs that SGLang lacks: Cohere's and Ollama's."""
+"""Each API is a reader into a `Conversation`, and a writer from the events of a reply."""

@@ -15,6 +15,7 @@ from sglang_cohere.chat.markers import (
     START_THINKING,
     Generation,
 )
+from sglang_cohere.chat.prompt.schemas import format_for
 
 Format = dict[str, Any]
 
@@ -30,11 +31,15 @@ def grammar_for(
 ) -> Format | None:
     """None where nothing is constrained. `opened_by` is the marker that the prompt left open."""
     tools = conversation.tools
-    choice = conversation.tool_choice
+    allowed = conversation.allowed_tools
+    choice = "none" if allowed == [] else conversation.tool_choice
     schema = conversation.json_schema
     thinks = opened_by == START_THINKING or (may_think and opened_by is None)
     limits_calls = (
-        choice != "auto" or not conversation.parallel_calls or any(t.strict for t in tools)
+        choice != "auto"
+        or allowed
+        or not conversation.parallel_calls
+        or any(t.strict for t in tools)
     )
     has_budget = thinks and conversation.thinking_budget is not None
     if conversation.has_own_grammar or not (
@@ -62,7 +67,7 @@ def _answer(schema: dict[str, Any] | None, generation: Generation, opened_by: st
     if schema is None:
         action = "Action:" if generation == Generation.COMMAND_R else START_ACTION
         return {"type": "any_text", "excludes": [action, START_THINKING]}
-    value = _json(schema or _ANY_OBJECT)
+    value = format_for(schema or _ANY_OBJECT)
     if generation not in _ANSWER_MARKERS:
         return value
     start, end = _ANSWER_MARKERS[generation]
@@ -73,7 +78,8 @@ def _answer(schema: dict[str, Any] | None, generation: Generation, opened_by: st
 def _action(conversation: Conversation, generation: Generation) -> Format:
     is_old = generation == Generation.COMMAND_R
     is_forced = conversation.tool_choice == "required"
-    tools = [tool for tool in conversation.tools if conversation.named_tool in (None, tool.name)]
+    allowed = conversation.allowed_tools
+    tools = [tool for tool in conversation.tools if allowed is None or tool.name in allowed]
     if is_old and not is_forced:
         tools.append(Tool("directly-answer", "", _ANY_OBJECT))
     calls = [
@@ -89,18 +95,13 @@ def _action(conversation: Conversation, generation: Generation) -> Format:
 
 def _call(name: str, schema: dict[str, Any], is_old: bool) -> Format:
     named = f'"tool_name": {json.dumps(name, ensure_ascii=False)},'
-    arguments = _json({**_ANY_OBJECT, **schema})
+    arguments = format_for({**_ANY_OBJECT, **schema})
     if is_old:
         return _sequence(f'\n    {{\n        {named}\n        "parameters": ', arguments, "\n    }")
     number = {"type": "regex", "pattern": "[0-9]{1,4}"}
     return _sequence(
         '\n    {"tool_call_id": "', number, f'", {named} "parameters": ', arguments, "}"
     )
-
-
-def _json(schema: dict[str, Any]) -> Format:
-    # Unbounded, a model that dislikes the schema can write spaces until its tokens run out.
-    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 40}
 
 
 def _sequence(*parts: str | Format) -> Format:

@@ -1,11 +1,12 @@
 """The messages and variables that a template is given for a fitted conversation."""
 
 import json
+import re
 import secrets
 from typing import Any
 
 from sglang_cohere.chat.conversation import Conversation, Image, Message, PastCall, Tool
-from sglang_cohere.chat.markers import SYSTEM, USER
+from sglang_cohere.chat.markers import CHATBOT, END_THINKING, START_THINKING, SYSTEM, USER
 from sglang_cohere.chat.prompt.fitting import result_text
 from sglang_cohere.chat.prompt.tools import described_tool
 from sglang_cohere.chat.prompt.traits import ResultForm, Traits, with_parts
@@ -13,6 +14,11 @@ from sglang_cohere.chat.reply.sources import call_numbers, calls_answered, resul
 
 # A system message that the template would drop goes in as a user's, and begins with this.
 _SYSTEM_MARK = f"8{secrets.randbelow(10**20):020}1"
+# The start of a reply that has no thinking. The template's own turn for documents is no reply.
+_BARE_REPLY = re.compile(
+    rf"{re.escape(CHATBOT)}(?!{re.escape(START_THINKING)}"
+    r'|[^{]{0,40}\{"tool_call_id": "0", "tool_name": "direct-injected-document")'
+)
 
 
 def messages_for(conversation: Conversation, traits: Traits) -> list[dict[str, Any]]:
@@ -48,6 +54,11 @@ def messages_for(conversation: Conversation, traits: Traits) -> list[dict[str, A
 def with_system_turns(rendered: str) -> str:
     """Gives the marked messages their role back. In another format they stay the user's."""
     return rendered.replace(USER + _SYSTEM_MARK, SYSTEM).replace(_SYSTEM_MARK, "")
+
+
+def with_empty_thinking(rendered: str) -> str:
+    """Begins past replies as their own prompts did, so that they are found in the cache."""
+    return _BARE_REPLY.sub(CHATBOT + START_THINKING + END_THINKING, rendered)
 
 
 def variables_for(conversation: Conversation, traits: Traits) -> dict[str, Any]:

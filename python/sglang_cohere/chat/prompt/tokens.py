@@ -9,6 +9,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from sglang_cohere.chat.limits import LONE_SURROGATE
+
 
 class ControlTokenEscaper:
     """Hides the characters that open control tokens in a request's text, while it is rendered.
@@ -50,7 +52,7 @@ class PromptTokenizer:
         try:
             rendered.encode()
         except UnicodeEncodeError:
-            raise ValueError("The request holds a lone surrogate, which is not text.") from None
+            raise ValueError(LONE_SURROGATE) from None
         ids = self._tokenizer.encode(escaper.unescape(rendered), add_special_tokens=False)
         if self._has_more_controls(ids, rendered):
             pieces = self._control.split(rendered)

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from sglang_cohere.chat.conversation import Tool
-from sglang_cohere.chat.markers import START_ACTION, Generation
+from sglang_cohere.chat.markers import END_THINKING, START_ACTION, START_THINKING, Generation
 from sglang_cohere.chat.prompt.templates import Template
 from sglang_cohere.chat.prompt.tools import described_tool
 
@@ -132,6 +132,11 @@ class Traits:
         """Whether the prompt asks for reasoning, by the request's switch or by default."""
         is_on = self._sample([_USER]) == self._sample([_USER], reasoning=True)
         return is_on and self.reacts_to("reasoning", False, True)
+
+    @functools.cached_property
+    def closes_thinking(self) -> bool:
+        """Whether the prompt ends with an empty thinking, so that the model answers at once."""
+        return self._sample([_USER]).endswith(START_THINKING + END_THINKING)
 
     def _reacts_to(self, name: str, first: Any, second: Any) -> bool:
         return self._sample([_USER], **{name: first}) != self._sample([_USER], **{name: second})

@@ -55,7 +55,7 @@ class AnswerTokens(Generic[Token]):
 
 
 def _before_stop(tokens: Sequence[tuple[Token, str]], stop: Any) -> Sequence[tuple[Token, str]]:
-    """SGLang cuts a stop string or a stop token from the text, but not from the logprobs."""
+    """SGLang cuts what its own stops match from the text, but not from the logprobs."""
     if isinstance(stop, int):
         return tokens[:-1]
     room = "".join(text for _, text in tokens).find(stop) if isinstance(stop, str) else -1

@@ -16,6 +16,7 @@ from sglang_cohere.chat.reply.actions import ActionReader, JsonStrings
 from sglang_cohere.chat.reply.citations import Spans, is_citation_tag, may_become_citation_tag
 from sglang_cohere.chat.reply.events import Channel, Event, Text
 from sglang_cohere.chat.reply.labels import Labels
+from sglang_cohere.chat.reply.stops import Stops
 
 # Room for a citation with hundreds of sources.
 _MAX_TAG_LENGTH = 2000
@@ -37,6 +38,8 @@ class ReplyFormat:
     separates_thinking: bool = True
     may_think_unasked: bool = False
     """Whether unmarked text at the start may turn out to be thinking, as Command 4's may."""
+    stops: tuple[str, ...] = ()
+    keeps_stop: bool = False
 
 
 @functools.cache
@@ -73,16 +76,24 @@ class ReplyParser:
         if reply_format.may_think_unasked and not reply_format.opened_by:
             self._unplaced = []
         self.declined_tools = False
+        self._stops = Stops(reply_format.stops, reply_format.keeps_stop)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has ended the reply."""
+        return self._stops.matched
 
     def feed(self, text: str) -> list[Event]:
         text = self._held + (self._labels.feed(text) if self._labels else text)
         cut = self._unfinished_from(text) if self._unfinished_tag.search(text) else len(text)
         self._held = text[cut:]
-        return self._read(text[:cut])
+        events = self._read(text[:cut])
+        return self._stops.feed(events) if self._format.stops else events
 
     def finish(self) -> list[Event]:
         events = self._read(self._held + (self._labels.finish() if self._labels else ""))
-        return events + self._place_start(None) + self._end_action() + self._flush_gap()
+        events += self._place_start(None) + self._end_action() + self._flush_gap()
+        return self._stops.feed(events) + self._stops.finish() if self._format.stops else events
 
     def _unfinished_from(self, text: str) -> int:
         """Where the end of the text may still become a tag."""

@@ -1,88 +1,108 @@
-"""Answers our own APIs through SGLang's tokenizer manager, which keeps metrics and aborts."""
+"""Answers a request of any API, whole or as a stream that is never silent."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from typing import Any, Self
 
 from fastapi import HTTPException
-from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
-from sglang.srt.runtime_context import get_schedule
 
-from sglang_cohere.chat.apis.common import ApiRequest, Json
-from sglang_cohere.chat.turn import Turn
-from sglang_cohere.host.chat.reading import ChunkReader
-from sglang_cohere.host.chat.requests import remember_turn
-from sglang_cohere.host.http.checks.batch import listed
+from sglang_cohere.chat.apis.bodies import Json
+from sglang_cohere.chat.apis.common import ApiRequest, View
+from sglang_cohere.host.chat.submission import Step, Submission, prompt_for
+
+# Agents give up on a stream that is silent, and reading a long prompt takes minutes on a CPU.
+MAX_SILENT_SECONDS = 5
+REFUSALS = (HTTPException, ValueError)
 
 
 class Answer:
-    """One request. `begin` raises what is wrong with it, before `whole` or `events` is used."""
+    def __init__(self, submission: Submission, view: View) -> None:
+        self.submission = submission
+        self.view = view
+        self._arrived: asyncio.Queue[Step | Exception | None] = asyncio.Queue()
+        """None follows the last step."""
+        self._task: asyncio.Task[None] | None = None
 
-    def __init__(self, chat: Any, asked: ApiRequest, raw_request: Any = None) -> None:
-        self._chat = chat
-        self._asked = asked
-        self._raw_request = raw_request
+    @classmethod
+    async def to(cls, asked: ApiRequest, manager: Any, raw_request: Any = None) -> Self:
+        """Raises for what is wrong with the request itself. The model has not begun."""
+        prompt = await prompt_for(manager, asked)
+        submission = Submission(manager, asked, prompt, raw_request)
+        await submission.check_grammars()
+        return cls(submission, asked.view(prompt.turn, submission.progress))
 
-    async def begin(self) -> None:
-        turn, self.request = await asyncio.to_thread(self._prepare)
-        self._view = self._asked.view(turn)
-        self._readers = [ChunkReader(turn) for _ in range(self.request.sampling_params["n"])]
-        self._infos: list[Any] = [None] * len(self._readers)
-        self._results = self._chat.tokenizer_manager.generate_request(
-            self.request, self._raw_request
-        )
-        self._first_events = self._read(await anext(self._results))
+    async def whole(self) -> Json:
+        async with contextlib.aclosing(self.submission.steps()) as steps:
+            async for step in steps:
+                self.view.add(*step)
+        self._end()
+        return self.view.whole()
 
-    def whole(self) -> Json:
-        return self._view.whole(self._infos)
-
-    async def events(self) -> AsyncIterator[Json]:
-        for event in self._view.start() + self._first_events:
-            yield event
+    async def events(self) -> AsyncGenerator[Json, None]:
+        """Raises what SGLang refuses at once, while that can still have a status of its own."""
+        self._task = asyncio.create_task(self._collect())
         try:
-            async for result in self._results:
-                for event in self._read(result):
+            first = await self._next_step(time.monotonic() + MAX_SILENT_SECONDS)
+        except BaseException:
+            self.abandon()
+            raise
+        return self._events_from(first)
+
+    def abandon(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _events_from(self, step: Step | None) -> AsyncGenerator[Json, None]:
+        news = self.view.start()
+        due = 0.0
+        try:
+            while step:
+                news += self.view.add(*step) if step.events or step.logprobs else []
+                if not news and time.monotonic() >= due:
+                    news = [self.view.keep_alive()]
+                for event in news:
                     yield event
-            last = self._view.end(self._infos)
-        except (HTTPException, ValueError) as error:
-            last = self._view.fail(str(error))
-        for event in last:
+                    due = time.monotonic() + MAX_SILENT_SECONDS
+                news = []
+                step = await self._next_step(due)
+            news += self._end()
+        except REFUSALS as error:
+            news += self.view.fail(*status_and_message(error))
+        finally:
+            self.abandon()
+        for event in news:
             yield event
 
-    def _prepare(self) -> tuple[Turn, Any]:
-        asked = self._asked
-        turn = asked.prepare(self._chat.tokenizer_manager.turn_maker)
-        request = ChatCompletionRequest(
-            messages=[],
-            model=asked.model or "",
-            stream=bool(asked.stream),
-            custom_logit_processor=asked.custom_logit_processor,
-            custom_params=asked.custom_params,
-            **_for_this_server(asked.settings()),
-        )
-        remember_turn(request, turn)
-        return turn, self._chat._convert_to_internal_request(request, self._raw_request)[0]
+    async def _collect(self) -> None:
+        try:
+            async with contextlib.aclosing(self.submission.steps()) as steps:
+                async for step in steps:
+                    self._arrived.put_nowait(step)
+        except Exception as error:
+            self._arrived.put_nowait(error)
+        self._arrived.put_nowait(None)
 
-    def _read(self, result: Any) -> list[Json]:
-        events = []
-        for place, chunk in enumerate(listed(result)):
-            ending = chunk["meta_info"].get("finish_reason")
-            if ending and ending["type"] == "abort":
-                message = ending.get("message") or "aborted"
-                raise HTTPException(ending.get("status_code") or 503, message)
-            index = chunk.get("index", place)
-            reader = self._readers[index]
-            self._infos[index] = chunk["meta_info"]
-            events += self._view.add(reader.events(chunk), reader.logprobs(chunk), index)
-        return events
+    async def _next_step(self, deadline: float) -> Step | None:
+        """An empty one if nothing has come by then."""
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                arrived = await self._arrived.get()
+        except TimeoutError:
+            return Step([], [], 0)
+        if isinstance(arrived, Exception):
+            raise arrived
+        return arrived
+
+    def _end(self) -> list[Json]:
+        was_aborted = any(one.ending == "abort" for one in self.submission.progress)
+        if was_aborted and not self.view.shows_aborts:
+            raise HTTPException(503, "The request was aborted.")
+        return self.view.end()
 
 
-def _for_this_server(settings: dict[str, Any]) -> dict[str, Any]:
-    """Refuses what the server would ignore."""
-    if priority := settings.get("priority"):
-        if not get_schedule().enable_priority_scheduling:
-            raise ValueError("priority needs a server with --enable-priority-scheduling.")
-        # In Cohere's API the lower value goes first.
-        if not get_schedule().schedule_low_priority_values_first:
-            return settings | {"priority": -priority}
-    return settings
+def status_and_message(error: Exception) -> tuple[int, str]:
+    return (
+        (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
+    )

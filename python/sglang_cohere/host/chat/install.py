@@ -3,8 +3,6 @@
 import logging
 from typing import Any
 
-from sglang_cohere.host import manifest
-from sglang_cohere.host.attaching import attach_now
 from sglang_cohere.host.http.app import running_app
 from sglang_cohere.host.launch.plan import plan_of
 from sglang_cohere.host.launch.quiet import hide_template_choice
@@ -13,11 +11,10 @@ logger = logging.getLogger(__name__)
 
 
 def install_chat(_: None, manager: Any) -> None:
-    """Replaces the chat classes, and adds routes that know more fields.
+    """Keeps the checkpoint's templates, and puts our routes in the place of SGLang's.
 
     Why: SGLang leaks markers, loses answers, fixes one template, and has no documents or /v2/chat.
-    Remove when: a plugin can register a `ChatEncodingAdapter`, and one can add fields to the
-    request and the response.
+    Remove when: a plugin can register routes.
     """
     if not (plan := plan_of(manager.model_config)):
         return
@@ -33,7 +30,6 @@ def install_chat(_: None, manager: Any) -> None:
         logger.info("sglang-cohere leaves chat to SGLang, because %s.", reason)
         routes.refuse_coheres_routes(app, reason)
         return
-    attach_now(*manifest.CHAT)
     hide_template_choice()
     stock_routes.escape_control_tokens(manager.tokenizer, manager.turn_maker.tokenizer)
     routes.add_routes(app, manager.model_config.is_generation)

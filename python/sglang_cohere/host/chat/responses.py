@@ -1,89 +1,96 @@
-"""/v1/responses as a view of our events."""
+"""The routes of the Responses API, which share a store of earlier responses."""
 
-from collections.abc import Mapping
-from typing import Any
+import asyncio
+from collections.abc import Iterator
 
-from sglang.srt.entrypoints.openai import serving_responses
-from sglang.srt.function_call.core_types import ToolCallItem
+from fastapi import HTTPException, Request
+from fastapi.responses import Response
+from sglang.srt.runtime_context import get_serving
 
-from sglang_cohere.chat.reply.events import CallArguments, CallStart, Reply, Text
-from sglang_cohere.chat.reply.logprobs import AnswerTokens
-from sglang_cohere.host.chat.prompting import CoherePrompting, off_the_loop
-from sglang_cohere.host.chat.reading import ChunkReader, answer_entries
-from sglang_cohere.host.chat.requests import remember_turn, turn_of
+from sglang_cohere.chat.apis.openai.responses_request import CompactRequest, ResponsesRequest
+from sglang_cohere.chat.apis.openai.responses_store import ResponseStore
+from sglang_cohere.chat.apis.openai.shared import NotStoredError
+from sglang_cohere.host.chat.answering import REFUSALS, Answer, status_and_message
+from sglang_cohere.host.chat.endpoints import (
+    Endpoint,
+    json_response,
+    manager_of,
+    parsed,
+    reply_to,
+    with_errors,
+)
+from sglang_cohere.host.chat.submission import prompt_for
 
-
-class CohereResponses(CoherePrompting, serving_responses.OpenAIServingResponses):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.default_sampling_params: dict[str, Any] = {
-            **self.default_sampling_params,
-            **self._reading_settings(),
-        }
-
-    async def _make_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        made = await off_the_loop(super()._make_request(request, *args, **kwargs))
-        remember_turn(request, made[-1].turn)
-        return made
-
-    def _validate_model(self, model: str | None) -> None:
-        """Any name is served, as on the other chat routes."""
-
-    def _uses_required_tool_json(self, *_: Any, **__: Any) -> bool:
-        return False
-
-    def _make_response_output_items(
-        self,
-        request: Any,
-        final_output: str,
-        tokenizer: Any,
-        output_logprobs: Any = None,
-        **others: Any,
-    ) -> Any:
-        turn = turn_of(request)
-        assert turn
-        reply = turn.parse(final_output)
-        calls = [
-            ToolCallItem(tool_index=n, name=c.name, parameters=c.arguments)
-            for n, c in enumerate(reply.calls)
-        ]
-        if output_logprobs:
-            ending = others.get("finish_reason") or {"type": "stop"}
-            output_logprobs = answer_entries(
-                AnswerTokens(turn.reply_format), output_logprobs, ending
-            )
-        cut = {index for index, call in enumerate(reply.calls) if not call.is_whole}
-        return self._output_items(
-            request, reply.text("thinking"), reply.text("answer"), calls, cut, output_logprobs
-        )
-
-    def _encoding_output(self) -> Any:
-        """The class that SGLang uses to read a streamed reply."""
-        return _Stream
+_ROOT = "/v1/responses"
 
 
-class _Stream:
-    def __init__(self, reader: ChunkReader) -> None:
-        self._reader = reader
-        self._reply = Reply()
+class Responses:
+    def __init__(self) -> None:
+        self._store = ResponseStore()
+        self._running: dict[str, asyncio.Task[None]] = {}
 
-    @classmethod
-    def new_responses_stream(cls, request: Any, **_: Any) -> "_Stream":
-        turn = turn_of(request)
-        assert turn
-        return cls(ChunkReader(turn))
+    def routes(self) -> Iterator[tuple[str, str, Endpoint]]:
+        """Each one's method, path and endpoint."""
+        for method, path, endpoint in (
+            ("POST", "", self._create),
+            ("POST", "/compact", self._compact),
+            ("POST", "/input_tokens", self._count),
+            ("GET", "/{response_id}", self._retrieve),
+            ("DELETE", "/{response_id}", self._delete),
+            ("POST", "/{response_id}/cancel", self._cancel),
+        ):
+            yield method, _ROOT + path, with_errors(endpoint, ResponsesRequest)
 
-    def step(self, chunk: Mapping[str, Any], finish_reason: Any) -> tuple[str, str, list[Any]]:
-        texts = {"thinking": "", "answer": ""}
-        calls = []
-        for event in self._reader.events(chunk):
-            self._reply.add(event)
-            index = len(self._reply.calls) - 1
-            match event:
-                case Text(channel, text):
-                    texts[channel] += text
-                case CallStart(name):
-                    calls.append(ToolCallItem(tool_index=index, name=name, parameters=""))
-                case CallArguments(text):
-                    calls.append(ToolCallItem(tool_index=index, parameters=text))
-        return texts["thinking"], texts["answer"], calls
+    async def _create(self, raw_request: Request) -> Response:
+        asked = await parsed(ResponsesRequest, raw_request)
+        asked.store &= get_serving().enable_response_store
+        self._store.recall(asked)
+        answer = await Answer.to(asked, manager_of(raw_request), raw_request)
+        self._store.keep(asked, answer.view)
+        if not asked.background:
+            return await reply_to(asked, answer, raw_request)
+        self._running[answer.view.id] = asyncio.create_task(self._in_background(answer))
+        return json_response(answer.view.whole())
+
+    async def _in_background(self, answer: Answer) -> None:
+        try:
+            await answer.whole()
+        except REFUSALS as error:
+            answer.view.fail(*status_and_message(error))
+        finally:
+            self._running.pop(answer.view.id, None)
+
+    async def _compact(self, raw_request: Request) -> Response:
+        asked = await parsed(CompactRequest, raw_request)
+        self._store.recall(asked)
+        answer = await Answer.to(asked, manager_of(raw_request), raw_request)
+        return json_response(asked.compacted(await answer.whole()))
+
+    async def _count(self, raw_request: Request) -> Response:
+        asked = await parsed(ResponsesRequest, raw_request)
+        self._store.recall(asked)
+        count = len((await prompt_for(manager_of(raw_request), asked)).token_ids)
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def _retrieve(self, raw_request: Request) -> Response:
+        return json_response(self._store.view_of(self._known_id(raw_request)).whole())
+
+    async def _delete(self, raw_request: Request) -> Response:
+        await self._cancel(raw_request)
+        self._store.delete(response_id := self._known_id(raw_request))
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    async def _cancel(self, raw_request: Request) -> Response:
+        view = self._store.view_of(self._known_id(raw_request))
+        if task := self._running.pop(view.id, None):
+            task.cancel()
+            view.cancel()
+        return json_response(view.whole())
+
+    def _known_id(self, raw_request: Request) -> str:
+        response_id = raw_request.path_params["response_id"]
+        try:
+            self._store.view_of(response_id)
+        except NotStoredError as error:
+            raise HTTPException(404, str(error)) from None
+        return response_id

@@ -4,11 +4,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from sglang.srt.function_call.utils import hoist_json_schema_defs, normalize_json_schema_types
 from sglang.srt.runtime_context import get_serving
 
 from sglang_cohere.chat.markers import Generation
 from sglang_cohere.chat.turn import TurnMaker
-from sglang_cohere.host.chat.manager import NO_SECOND_PASS, is_disaggregated
+from sglang_cohere.host.chat.submission import NO_SECOND_PASS, is_disaggregated
 from sglang_cohere.spec import ModelSpec
 from sglang_cohere.weights.text_files import read_text
 
@@ -37,11 +38,17 @@ def remember_templates(manager: Any, spec: ModelSpec) -> str | None:
     if manager.processor and (vision := spec.vision):
         token = tokenizer.convert_ids_to_tokens(vision.image_token_id)
         image_tokens = manager.processor.image_token, token
-    maker = TurnMaker(
-        stored, tokenizer, manager.model_config.context_len, image_tokens, flags.allow_auto_truncate
-    )
+    context = manager.model_config.context_len
+    variables = flags.default_chat_template_kwargs
+    maker = TurnMaker(stored, tokenizer, context, image_tokens, variables, _mend_schema)
     manager.turn_maker = maker
     logger.info("sglang-cohere chats in the format %s.", maker.generation.name)
     if maker.generation == Generation.COMMAND_R and is_disaggregated():
         logger.warning("sglang-cohere: %s", NO_SECOND_PASS)
     return None
+
+
+def _mend_schema(schema: dict[str, Any]) -> None:
+    """Tools that are made from a database or from Python name types such as `varchar` and `int`."""
+    normalize_json_schema_types(schema)
+    hoist_json_schema_defs(schema)

@@ -1,12 +1,10 @@
 """Covers the routes that use the tokenizer's chat template without SGLang's chat class."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from sglang_cohere.chat.prompt.tokens import PromptTokenizer
 from sglang_cohere.chat.turn import new_escaper
-from sglang_cohere.host.chat.prompting import off_the_loop
 
 _ZERO_WIDTH_SPACE = "\u200b"
 
@@ -45,12 +43,3 @@ def escape_control_tokens(tokenizer: Any, prompts: PromptTokenizer) -> None:
 
     tokenizer.apply_chat_template = apply_chat_template
     tokenizer.encode = encode_rendered
-
-
-def tokenize_off_the_loop(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Lets other requests carry on while /v1/tokenize works.
-
-    Why: SGLang renders and tokenises a long history on the event loop.
-    Remove when: `OpenAIServingTokenize` uses a thread.
-    """
-    return off_the_loop(stock(*args, **kwargs))

@@ -1,4 +1,4 @@
-"""Refuses the operator's requests that would stop the server, or every request after them."""
+"""Refuses requests to SGLang's own routes that would stop the server, or be misread."""
 
 import logging
 import os
@@ -17,6 +17,7 @@ def guard_admin_routes(app: FastAPI) -> None:
     """Answers 400 where a route's check finds a problem in its parsed body.
 
     Why: each such request stops the scheduler, or leaves the server unable to log a request.
+    A completion drops some fields in silence.
     Remove when: the routes in `_CHECKS` check their own input.
     """
     routes = {route.path: route for route in app.routes if isinstance(route, APIRoute)}
@@ -27,7 +28,7 @@ def guard_admin_routes(app: FastAPI) -> None:
 
 def _checked(endpoint: Any, find_problem: Callable[[Any], str | None]) -> Any:
     async def check_and_call(**arguments: Any) -> Any:
-        if problem := find_problem(arguments.get("obj")):
+        if problem := find_problem(arguments.get("obj") or arguments.get("request")):
             raise HTTPException(400, problem)
         return await endpoint(**arguments)
 
@@ -65,7 +66,16 @@ def _pause_problem(body: Any) -> str | None:
     return None
 
 
+def _completion_problem(body: Any) -> str | None:
+    if body.suffix:
+        return "suffix cannot be used, because Cohere's formats cannot fill in a text's middle."
+    if (body.best_of or 0) > body.n:
+        return "best_of cannot be more than n, because SGLang does not rank completions."
+    return None
+
+
 _CHECKS = {
+    "/v1/completions": _completion_problem,
     "/configure_logging": _logging_problem,
     "/slow_down": _pause_problem,
     "/start_profile": _profile_problem,

@@ -1,9 +1,6 @@
-"""Refuses a body that is too large or too intricate before it is parsed, and keeps it for chat."""
+"""Refuses a body that is too large or too intricate before it is parsed."""
 
-import contextlib
 import re
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
@@ -13,8 +10,6 @@ from starlette.responses import JSONResponse
 from sglang_cohere.chat.limits import MAX_CHARACTERS_A_TOKEN
 from sglang_cohere.host.http.limits import MAX_BODY_BYTES, MAX_CONTAINERS, SPARE_BODY_BYTES
 
-current_body: ContextVar[bytes] = ContextVar("current_body", default=b"")
-
 # These take many prompts or tensors at once, so the context does not bound them.
 _BATCH_PATHS = re.compile(
     r"/(generate|vertex_generate|encode|classify|detokenize|\w*(weight|lora|corpus)\w*"
@@ -23,7 +18,6 @@ _BATCH_PATHS = re.compile(
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # No token holds more of JSON's punctuation than this.
 _MARKS_A_TOKEN = 16
-_SCOPE_KEY = "sglang_cohere.body"
 
 
 class BodyGuard:
@@ -59,9 +53,7 @@ class BodyGuard:
         async def receive_again() -> Any:
             return unread.pop() if unread else await receive()
 
-        scope[_SCOPE_KEY] = body
-        with _holding(body):
-            await self._app(scope, receive_again, send)
+        await self._app(scope, receive_again, send)
 
     def _is_too_intricate(self, body: bytes) -> bool:
         """Parsed, each value takes tens of bytes, and each that is invalid takes a thousand."""
@@ -70,20 +62,6 @@ class BodyGuard:
         if _containers(body) <= MAX_CONTAINERS:
             return False
         return _containers(_STRING.sub(b"", body)) > MAX_CONTAINERS
-
-
-def body_of(raw_request: Any) -> contextlib.AbstractContextManager[None]:
-    """Sets `current_body` in a thread that SGLang has started without the request's context."""
-    return _holding(raw_request.scope.get(_SCOPE_KEY, b"") if raw_request else b"")
-
-
-@contextlib.contextmanager
-def _holding(body: bytes) -> Iterator[None]:
-    token = current_body.set(body)
-    try:
-        yield
-    finally:
-        current_body.reset(token)
 
 
 def _containers(body: bytes) -> int:

@@ -29,6 +29,7 @@ def guard_server(stock: Callable[[Any], None], manager: Any) -> None:
         from sglang_cohere.host.http.admin import guard_admin_routes
 
         attach_now(*manifest.HTTP)
+        accept_key_header(app)
         limit_bodies(app, config)
         guard_admin_routes(app)
         if manager.tokenizer and not manager.allow_auto_truncate:
@@ -49,6 +50,23 @@ def refuse_other_sites(app: Any) -> None:
         # With several workers the app has started by now, and `add_middleware` would refuse.
         stack = app.middleware_stack or app.build_middleware_stack()
         app.middleware_stack = OriginGuard(stack, is_loopback(get_serving().host))
+
+
+def accept_key_header(app: Any) -> None:
+    """Takes the API key from `x-api-key`, where Anthropic's clients put it.
+
+    Why: SGLang reads only `Authorization`, and answers those clients with a 401.
+    Remove when: `decide_request_auth` reads both.
+    """
+    stack = app.middleware_stack or app.build_middleware_stack()
+
+    async def with_bearer(scope: Any, receive: Any, send: Any) -> None:
+        headers = dict(scope.get("headers", ()))
+        if (key := headers.get(b"x-api-key")) and b"authorization" not in headers:
+            scope["headers"] = [*scope["headers"], (b"authorization", b"Bearer " + key)]
+        await stack(scope, receive, send)
+
+    app.middleware_stack = with_bearer
 
 
 def limit_bodies(app: Any, config: Any) -> None:

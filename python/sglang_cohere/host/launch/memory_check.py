@@ -28,6 +28,14 @@ def check_memory(flags: Any, model_config: Any, plan: LaunchPlan) -> None:
         _check_gpu(flags, model_config, plan, mebibytes * 2**20)
 
 
+def loaded_bytes(model_config: Any, plan: LaunchPlan, cpu: bool) -> int:
+    """The size of one copy of the weights in memory."""
+    quantization = plan.rounding if cpu else model_config.quantization
+    widths = _widths(model_config, plan, quantization, cpu)
+    size = weight_bytes(plan.spec, 1, stages_of(plan.spec, 1)[0], widths)
+    return max(size, _file_bytes(model_config)) if plan.stored_quantization else size
+
+
 def _check_cpu(flags: Any, model_config: Any, plan: LaunchPlan, free: float) -> None:
     spec = plan.spec
 

@@ -47,7 +47,7 @@ def load_tokenizer(
                 tokenizer, options.get("revision") or options.get("tokenizer_revision")
             )
         if is_coheres or is_gguf:
-            _keep_accents_of_added_tokens(tokenizer.backend_tokenizer)
+            _keep_accents_of_added_tokens(tokenizer)
         elif not serves_cohere:
             return tokenizer
         release_freed_memory()
@@ -88,13 +88,14 @@ def _restore_text_splitting(tokenizer: Any, revision: str | None) -> None:
         tokenizer.backend_tokenizer.pre_tokenizer = saved.pre_tokenizer
 
 
-def _keep_accents_of_added_tokens(backend: Any) -> None:
+def _keep_accents_of_added_tokens(tokenizer: Any) -> None:
     """The decoder takes the ü of an added token for one byte, unless another character is no byte.
 
     So such a token gets a mark while it is decoded.
     """
     from tokenizers import Regex, decoders
 
+    backend = tokenizer.backend_tokenizer
     added = (token.content for token in backend.get_added_tokens_decoder().values())
     # A single such character is also the token of a byte, which other text needs.
     garbled = [
@@ -103,5 +104,7 @@ def _keep_accents_of_added_tokens(backend: Any) -> None:
         if len(text) > 1 and backend.decoder.decode([text]) != text
     ]
     if garbled:
+        # SGLang would no longer see this in the decoder, and give logprobs no true bytes.
+        tokenizer.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
         mark = decoders.Replace(Regex(rf"\A(?=(?:{'|'.join(garbled)})\z)"), _MARK)
         backend.decoder = decoders.Sequence([mark, backend.decoder, decoders.Replace(_MARK, "")])

@@ -24,28 +24,44 @@ _REFERENCE_PAIRS_A_STEP = 8
 _MAX_DIVISOR = 1024
 # Parentheses, and the escapes and classes in which they open nothing.
 _MARKS = re.compile(r"\\.|\[(?:[^\]\\]++|\\.)*+\]?|[()]", re.DOTALL)
+# XGrammar's errors begin with a time and a place in its source.
+_SOURCE_LINE = re.compile(r"\[[\d:]+\] \S+:\d+: ")
+_INLINE_SCHEMA = re.compile(r"%json (.*)")
 
 
 def limit_grammars(results: Any, manager: Any, obj: Any) -> Any:
     """Weighs a request's grammars in a thread, before the scheduler sees them."""
+    grammars = _grammars_of(obj) if has_clients(manager) else None
+    return _after_weighing(grammars, results) if grammars else results
+
+
+async def refuse_bad_grammars(manager: Any, obj: Any) -> None:
+    """Also refuses one that XGrammar cannot read."""
+    if grammars := _grammars_of(obj):
+        if has_clients(manager):
+            await asyncio.to_thread(check_grammars, grammars)
+        await asyncio.to_thread(_check_syntax, grammars)
+
+
+def _grammars_of(obj: Any) -> frozenset[tuple[str, str]]:
     from sglang.srt.runtime_context import get_exec
 
-    if not has_clients(manager):
-        return results
-    grammars = frozenset(
+    return frozenset(
         (kind, settings[kind])
         for settings in listed(obj.sampling_params or {})
         for kind in GRAMMARS
-        if isinstance(settings.get(kind), str)
+        if isinstance(settings.get(kind), str) and get_exec().kernel.grammar_backend == "xgrammar"
     )
-    if not grammars or get_exec().kernel.grammar_backend != "xgrammar":
-        return results
-    if (characters := sum(len(text) for _, text in grammars)) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(
-            f"The request's schema or grammar has {characters:,} characters; the limit is "
-            f"{MAX_GRAMMAR_CHARACTERS:,}. Shorten it, or constrain fewer tools."
-        )
-    return _after_weighing(grammars, results)
+
+
+@functools.lru_cache(maxsize=32)
+def _check_syntax(grammars: frozenset[tuple[str, str]]) -> None:
+    for kind, text in grammars:
+        try:
+            list(_read(kind, text))
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            cause = _SOURCE_LINE.sub("", str(error)).strip()
+            raise ValueError(f"The schema or grammar cannot be compiled: {cause:.300}") from error
 
 
 async def _after_weighing(grammars: frozenset[tuple[str, str]], results: Any) -> AsyncIterator[Any]:
@@ -61,6 +77,11 @@ def check_grammars(grammars: frozenset[tuple[str, str]]) -> None:
     """Takes each grammar's kind and text."""
     from sglang_cohere.host.http.checks.grammar_cost import CostMeter
 
+    if (characters := sum(len(text) for _, text in grammars)) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(
+            f"The request's schema or grammar has {characters:,} characters; the limit is "
+            f"{MAX_GRAMMAR_CHARACTERS:,}. Shorten it, or constrain fewer tools."
+        )
     meter = CostMeter()
     for kind, text in grammars:
         _check_readable(kind, text)
@@ -79,6 +100,11 @@ def _check_readable(kind: str, text: str) -> None:
     nodes: list[dict[str, Any]] = []
     with contextlib.suppress(RecursionError, ValueError):
         json.loads(text, object_hook=lambda node: _noted(node, nodes))
+    for inner in [node["grammar"] for node in nodes if isinstance(node.get("grammar"), str)]:
+        _check_groups(inner)
+        for schema in _INLINE_SCHEMA.findall(inner):
+            with contextlib.suppress(RecursionError, ValueError):
+                json.loads(schema, object_hook=lambda node: _noted(node, nodes))
     # It follows a chain of references again from each of its links.
     steps: float = sum("$ref" in node for node in nodes) ** 2 / _REFERENCE_PAIRS_A_STEP
     for node in nodes:

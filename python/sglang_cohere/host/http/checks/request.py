@@ -20,13 +20,17 @@ def split_adapter_name(stock: Callable[..., Any], serving: Any, model: str) -> A
     Why: SGLang refuses Ollama's names, such as `command-r7b:latest`, for lack of LoRA.
     Remove when: `_parse_model_parameter` asks whether LoRA is on.
     """
+    has_adapter = adapter_named_in(model, serving.tokenizer_manager)
+    return stock(serving, model) if has_adapter else (model, None)
+
+
+def adapter_named_in(model: str, manager: Any) -> str | None:
     from sglang.srt.runtime_context import get_lora
 
-    base, adapter = stock(serving, model)
-    if not adapter or not get_lora().enable_lora:
-        return model, None
-    is_loaded = adapter in serving.tokenizer_manager.lora_registry.get_all_adapters()
-    return (model, None) if adapter == "latest" and not is_loaded else (base, adapter)
+    if not (adapter := model.partition(":")[2].strip()) or not get_lora().enable_lora:
+        return None
+    is_tag = adapter == "latest" and adapter not in manager.lora_registry.get_all_adapters()
+    return None if is_tag else adapter
 
 
 def check_batch(manager: Any, obj: Any) -> None:

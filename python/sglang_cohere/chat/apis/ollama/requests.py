@@ -1,12 +1,18 @@
 """The bodies of requests to Ollama's /api/chat and /api/generate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from sglang_cohere.chat.apis.common import ApiRequest, Json
-from sglang_cohere.chat.apis.ollama_replies import OllamaView, loaded_reply
+from sglang_cohere.chat.apis.bodies import (
+    Body,
+    Json,
+    because,
+    sentence_for,
+)
+from sglang_cohere.chat.apis.common import ApiRequest, Count, Framing, Progress
+from sglang_cohere.chat.apis.ollama.replies import OllamaView, loaded_reply
 from sglang_cohere.chat.conversation import (
     Conversation,
     Image,
@@ -15,20 +21,23 @@ from sglang_cohere.chat.conversation import (
     document_of,
     past_call,
     tool_of,
+    with_open_end,
 )
+from sglang_cohere.chat.limits import PromptTooLongError
 from sglang_cohere.chat.turn import Turn, TurnMaker
 
-# They tell Ollama how to load a model, which here the server's flags have settled.
-_LOADING_OPTIONS = {
-    *("num_ctx", "num_batch", "num_gpu", "num_keep", "num_thread", "main_gpu", "numa", "low_vram"),
-    *("f16_kv", "logits_all", "vocab_only", "use_mmap", "use_mlock", "embedding_only"),
-}
-# Samplers that SGLang lacks, each with the values that leave it off.
-_NEUTRAL_OPTIONS = {"mirostat": (0,), "tfs_z": (1,), "typical_p": (1,), "repeat_last_n": (-1,)}
+_LOADING = "It tells Ollama how to load a model, which here the server's flags have settled."
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+class _Options(Body):
+    idle = {
+        **because(_LOADING, "num_ctx", "num_batch", "num_gpu", "num_keep", "num_thread", "numa"),
+        **because(_LOADING, "main_gpu", "low_vram", "f16_kv", "logits_all", "vocab_only"),
+        **because(_LOADING, "use_mmap", "use_mlock", "embedding_only"),
+        **because("It tunes mirostat, which is off.", "mirostat_tau", "mirostat_eta"),
+        "penalize_newline": "Ollama ignores it too.",
+    }
+    refused = {"mirostat": "SGLang has no such sampler"}
 
     num_predict: int | None = None
     temperature: float | None = Field(default=None, ge=0)
@@ -38,38 +47,42 @@ class _Options(BaseModel):
     seed: int | None = Field(default=None, lt=2**63)
     stop: list[str] | str | None = None
     repeat_penalty: float | None = None
+    repeat_last_n: int = -1
+    """0 switches the penalty off. With any other value it looks at the whole reply."""
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    tfs_z: float = 1
+    typical_p: float = 1
 
-    def settings(self) -> dict[str, Any]:
-        for name, value in (self.model_extra or {}).items():
-            is_idle = name in _LOADING_OPTIONS or value in (None, *_NEUTRAL_OPTIONS.get(name, ()))
-            if not is_idle:
-                raise ValueError(f"This server does not have the option {name}.")
+    def settings(self) -> Json:
+        for name, value in {"tfs_z": self.tfs_z, "typical_p": self.typical_p}.items():
+            if value < 1:
+                raise ValueError(f"{name} must be 1, because SGLang has no such sampler.")
         same = {"temperature", "top_p", "min_p", "stop", "presence_penalty", "frequency_penalty"}
         # Ollama takes a negative number for no limit and for no seed.
-        own = {
-            "max_completion_tokens": self.num_predict if (self.num_predict or 0) > 0 else None,
-            "seed": None if (self.seed or 0) < 0 else self.seed,
+        return self.model_dump(include=same) | {
+            "max_new_tokens": self.num_predict if (self.num_predict or 0) > 0 else None,
+            "sampling_seed": None if (self.seed or 0) < 0 else self.seed,
             "top_k": -1 if self.top_k == 0 else self.top_k,
-            "repetition_penalty": self.repeat_penalty,
+            "repetition_penalty": self.repeat_penalty if self.repeat_last_n else 1.0,
         }
-        return {k: v for k, v in (self.model_dump(include=same) | own).items() if v is not None}
 
 
-class _Function(BaseModel):
+class _Function(Body):
     name: str
     arguments: dict[str, Any] | str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class _WithFunction(BaseModel):
+class _WithFunction(Body):
+    idle = {"type": "Every tool is a function."}
+
     id: str | None = None
     function: _Function
 
 
-class _Message(BaseModel):
+class _Message(Body):
     role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
     thinking: str | None = None
@@ -79,18 +92,30 @@ class _Message(BaseModel):
     tool_call_id: str | None = None
 
 
-class _OllamaRequest(ApiRequest):
-    stream: bool | None = True
+class OllamaRequest(ApiRequest):
+    idle = {"keep_alive": "The model stays loaded."}
+
+    stream: bool = True
     format: Literal["", "json"] | dict[str, Any] | None = None
-    options: _Options | None = None
-    think: bool | Literal["low", "medium", "high"] | None = None
-    keep_alive: float | str | None = None
-    """The model stays loaded, whatever this says."""
-    logprobs: bool | None = None
+    options: _Options = _Options()
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
     documents: list[Any] | None = None
 
-    def settings(self) -> dict[str, Any]:
-        return (self.options or _Options()).settings() | {"logprobs": bool(self.logprobs)}
+    def settings(self) -> Json:
+        own = {"return_logprob": self.logprobs, "top_logprobs_num": self.top_logprobs}
+        return super().settings() | self.options.settings() | own
+
+    @staticmethod
+    def framing(accepted: str) -> Framing:
+        return Framing.LINES
+
+    @staticmethod
+    def error(status: int, cause: Exception) -> Json:
+        is_too_long = isinstance(cause, PromptTooLongError)
+        opening = "prompt too long; exceeded max context length. " if is_too_long else ""
+        return {"error": opening + sentence_for(cause)}
 
     def _conversation(self, messages: list[_Message], tools: list[_WithFunction]) -> Conversation:
         functions = [tool.function for tool in tools]
@@ -99,49 +124,54 @@ class _OllamaRequest(ApiRequest):
             documents=list(map(document_of, self.documents or ())),
             tools=[tool_of(f.name, f.description, f.parameters, strict=False) for f in functions],
             json_schema=self._schema(),
-            reasoning=None if self.think is None else bool(self.think),
+            reasoning=None if self.think is None else self.think not in (False, "false", "none"),
         )
 
     def _schema(self) -> dict[str, Any] | None:
         return self.format if isinstance(self.format, dict) else {} if self.format else None
 
 
-class ChatRequest(_OllamaRequest):
+class ChatRequest(OllamaRequest):
     messages: list[_Message] | None = None
     tools: list[_WithFunction] | None = None
 
-    def prepare(self, maker: TurnMaker) -> Turn:
-        return maker.prepare(self._conversation(self.messages or [], self.tools or []))
+    def conversation(self) -> Conversation:
+        return with_open_end(self._conversation(self.messages or [], self.tools or []))
 
-    def view(self, turn: Turn) -> OllamaView:
-        return OllamaView(turn, self.model, is_chat=True)
+    def view(self, turn: Turn, progress: Sequence[Progress]) -> OllamaView:
+        return OllamaView(turn, progress, self.model, is_chat=True)
 
     def immediate_reply(self) -> Json | None:
         return None if self.messages else loaded_reply(self.model, is_chat=True)
 
 
-class GenerateRequest(_OllamaRequest):
+class GenerateRequest(OllamaRequest):
+    refused = {
+        "suffix": "Cohere's formats cannot fill in the middle of a text",
+        "template": "the server keeps its own",
+        "context": "a conversation belongs on /api/chat",
+        **because("this model draws no images", "width", "height", "steps"),
+    }
+
     prompt: str | None = None
     system: str | None = None
     images: list[str] | None = None
     raw: bool | None = None
-    suffix: str | None = None
-    template: str | None = None
-    context: list[int] | None = None
 
-    def prepare(self, maker: TurnMaker) -> Turn:
-        lacking = ["suffix", "template", "context"]
-        for name in lacking + (["system", "images", "documents"] if self.raw else []):
-            if getattr(self, name):
-                raise ValueError(f"This server takes no {name} here. Use /api/chat.")
-        if self.raw:
-            return maker.prepare_raw(self.prompt or "", self._schema())
+    def conversation(self) -> Conversation:
         messages = [_Message(role="system", content=self.system)] if self.system else []
         messages.append(_Message(role="user", content=self.prompt, images=self.images))
-        return maker.prepare(self._conversation(messages, []))
+        return self._conversation(messages, [])
 
-    def view(self, turn: Turn) -> OllamaView:
-        return OllamaView(turn, self.model, is_chat=False)
+    def prepare(self, maker: TurnMaker) -> Turn:
+        if not self.raw:
+            return super().prepare(maker)
+        if self.system or self.images or self.documents:
+            raise ValueError("With raw, prompt is the whole prompt.")
+        return maker.prepare_raw(self.prompt or "", self._schema())
+
+    def view(self, turn: Turn, progress: Sequence[Progress]) -> OllamaView:
+        return OllamaView(turn, progress, self.model, is_chat=False)
 
     def immediate_reply(self) -> Json | None:
         return None if self.prompt or self.images else loaded_reply(self.model, is_chat=False)

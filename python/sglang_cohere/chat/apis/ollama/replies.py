@@ -5,20 +5,28 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 
-from sglang_cohere.chat.apis.common import Infos, Json, Logprob, View
+from sglang_cohere.chat.apis.bodies import (
+    Json,
+)
+from sglang_cohere.chat.apis.common import Logprob, Progress, View
 from sglang_cohere.chat.reply.events import CallEnd, Event, Reply, Text
 from sglang_cohere.chat.turn import Turn
 
 
 class OllamaView(View):
-    def __init__(self, turn: Turn, model: str | None, is_chat: bool) -> None:
-        super().__init__(turn)
+    def __init__(
+        self, turn: Turn, progress: Sequence[Progress], model: str | None, is_chat: bool
+    ) -> None:
+        super().__init__(turn, progress)
         self._model = model
         self._is_chat = is_chat
         self._reply = Reply()
         self._logprobs: list[Logprob] = []
         self._started = time.monotonic_ns()
         self._first_token = 0
+
+    def keep_alive(self) -> Json:
+        return self._frame(Reply(), ())
 
     def add(self, events: Iterable[Event], logprobs: Sequence[Logprob], index: int) -> list[Json]:
         self._first_token = self._first_token or time.monotonic_ns()
@@ -34,33 +42,34 @@ class OllamaView(View):
         has_news = new.calls or new.text("answer") or new.text("thinking") or logprobs
         return [self._frame(new, logprobs)] if has_news else []
 
-    def end(self, infos: Infos) -> list[Json]:
-        return [self._frame(Reply(), ()) | self._outcome(infos, self._first_token)]
+    def end(self) -> list[Json]:
+        return [self._frame(Reply(), ()) | self._outcome(self._first_token)]
 
-    def fail(self, error: str) -> list[Json]:
-        return [{"error": error}]
+    def fail(self, status: int, message: str) -> list[Json]:
+        return [{"error": message}]
 
-    def whole(self, infos: Infos) -> Json:
+    def whole(self) -> Json:
         # With no stream, the time of the first token is not known.
-        return self._frame(self._reply, self._logprobs) | self._outcome(infos, self._started)
+        return self._frame(self._reply, self._logprobs) | self._outcome(self._started)
 
     def _frame(self, reply: Reply, logprobs: Sequence[Logprob]) -> Json:
         frame = _frame(self._model, self._is_chat, reply)
         if logprobs:
-            frame["logprobs"] = [{"token": one.text, "logprob": one.value} for one in logprobs]
+            frame["logprobs"] = [one.entry() for one in logprobs]
         return frame
 
-    def _outcome(self, infos: Infos, first_token: int) -> Json:
-        (info,) = infos
+    def _outcome(self, first_token: int) -> Json:
+        (progress,) = self.progress
         now = time.monotonic_ns()
         return {
             "done": True,
-            "done_reason": "length" if info["finish_reason"]["type"] == "length" else "stop",
+            "done_reason": progress.ending,
             "total_duration": now - self._started,
             "load_duration": 0,
-            "prompt_eval_count": info["prompt_tokens"],
+            "prompt_eval_count": progress.prompt_tokens,
+            "prompt_eval_cached_count": progress.cached_tokens,
             "prompt_eval_duration": first_token - self._started,
-            "eval_count": info["completion_tokens"],
+            "eval_count": progress.written_tokens,
             "eval_duration": now - first_token,
         }
 

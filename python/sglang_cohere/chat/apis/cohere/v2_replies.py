@@ -4,8 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sglang_cohere.chat.apis.cohere import finish_reason, usage_of
-from sglang_cohere.chat.apis.common import Infos, Json, Logprob, View
+from sglang_cohere.chat.apis.bodies import (
+    Json,
+)
+from sglang_cohere.chat.apis.cohere.shared import finish_reason, usage_of
+from sglang_cohere.chat.apis.common import Logprob, Progress, View
 from sglang_cohere.chat.reply.events import (
     Call,
     CallArguments,
@@ -34,8 +37,8 @@ class _Part:
 
 
 class ReplyView(View):
-    def __init__(self, turn: Turn) -> None:
-        super().__init__(turn)
+    def __init__(self, turn: Turn, progress: Sequence[Progress]) -> None:
+        super().__init__(turn, progress)
         self._reply = Reply()
         self._has_plan = turn.reply_format.has_tools and not turn.reasons
         self._parts: list[_Part] = []
@@ -49,17 +52,20 @@ class ReplyView(View):
         delta = {"message": {"role": "assistant"}}
         return [{"type": "message-start", "id": self.id, "delta": delta}]
 
+    def keep_alive(self) -> Json:
+        return {"type": "debug"}
+
     def add(self, events: Iterable[Event], logprobs: Sequence[Logprob], index: int) -> list[Json]:
         self._logprobs += logprobs
         return [view for event in events for view in self._view(event)]
 
-    def end(self, infos: Infos) -> list[Json]:
-        return self._end_with(self._outcome(infos))
+    def end(self) -> list[Json]:
+        return self._end_with(self._outcome())
 
-    def fail(self, error: str) -> list[Json]:
-        return self._end_with({"finish_reason": "ERROR", "error": error})
+    def fail(self, status: int, message: str) -> list[Json]:
+        return self._end_with({"finish_reason": "ERROR", "error": message})
 
-    def whole(self, infos: Infos) -> Json:
+    def whole(self) -> Json:
         message = {
             "role": "assistant",
             "content": [part.holding("".join(part.pieces)) for part in self._parts],
@@ -72,7 +78,7 @@ class ReplyView(View):
         reply: Json = {"id": self.id, "message": {k: v for k, v in message.items() if v}}
         if self._logprobs:
             reply["logprobs"] = [_joined([one]) for one in self._logprobs]
-        return reply | self._outcome(infos)
+        return reply | self._outcome()
 
     def _view(self, event: Event) -> list[Json]:
         self._reply.add(event)
@@ -137,15 +143,15 @@ class ReplyView(View):
     def _end_with(self, delta: Json) -> list[Json]:
         return [*self._close_part(), {"type": "message-end", "id": self.id, "delta": delta}]
 
-    def _outcome(self, infos: Infos) -> Json:
-        reason = finish_reason(infos[0])
+    def _outcome(self) -> Json:
+        reason = finish_reason(self.progress[0])
         if reason == "COMPLETE" and self._reply.calls:
             reason = "TOOL_CALL" if self._reply.has_whole_calls else "ERROR"
-        return {"finish_reason": reason, "usage": usage_of(infos)}
+        return {"finish_reason": reason, "usage": usage_of(self.progress)}
 
 
 def _joined(logprobs: Sequence[Logprob]) -> Json:
-    values, token_ids, texts = zip(*logprobs, strict=True)
+    values, token_ids, texts, *_ = zip(*logprobs, strict=True)
     return {"text": "".join(texts), "token_ids": list(token_ids), "logprobs": list(values)}
 
 

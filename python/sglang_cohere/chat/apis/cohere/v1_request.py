@@ -2,14 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
-from sglang_cohere.chat.apis.cohere import CitationMode, CohereRequest, ResponseFormat, schema_of
-from sglang_cohere.chat.apis.common import Strict
-from sglang_cohere.chat.apis.v1_replies import ChatView
+from sglang_cohere.chat.apis.bodies import (
+    NEVER_CUT,
+    Body,
+    Strict,
+    because,
+)
+from sglang_cohere.chat.apis.cohere.shared import (
+    CitationMode,
+    CohereRequest,
+    ResponseFormat,
+    schema_of,
+)
+from sglang_cohere.chat.apis.cohere.v1_replies import ChatView
+from sglang_cohere.chat.apis.common import Progress
 from sglang_cohere.chat.conversation import (
     Conversation,
     Document,
@@ -29,17 +40,17 @@ _JSON_TYPES |= {"list": "array", "dict": "object"}
 _Upper = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 
 
-class _Call(BaseModel):
+class _Call(Body):
     name: str
     parameters: dict[str, Any] | None = None
 
 
-class _Result(BaseModel):
+class _Result(Body):
     call: _Call
     outputs: list[dict[str, Any]]
 
 
-class _Message(BaseModel):
+class _Message(Body):
     """Clients send our own history back, with fields of their own."""
 
     role: Annotated[Literal["USER", "CHATBOT", "SYSTEM", "TOOL"], _Upper]
@@ -61,6 +72,11 @@ class _Tool(Strict):
 
 
 class ChatRequest(CohereRequest):
+    idle = {"prompt_truncation": NEVER_CUT}
+    refused = because(
+        "it needs Cohere's hosted service", "conversation_id", "connectors", "search_queries_only"
+    )
+
     message: str = ""
     preamble: str | None = None
     chat_history: list[_Message] | None = None
@@ -73,19 +89,10 @@ class ChatRequest(CohereRequest):
     safety_mode: Literal["CONTEXTUAL", "STRICT", "NONE"] | None = None
     raw_prompting: bool | None = None
     max_input_tokens: int | None = Field(None, ge=1)
-    prompt_truncation: Literal["OFF", "AUTO", "AUTO_PRESERVE_ORDER"] | None = None
-    """A prompt that would have to be cut is refused, whatever this says."""
-    # These need Cohere's hosted service.
-    conversation_id: str | None = None
-    connectors: list[Any] | None = None
-    search_queries_only: bool | None = None
 
     def prepare(self, maker: TurnMaker) -> Turn:
-        for name in ("conversation_id", "connectors", "search_queries_only"):
-            if getattr(self, name):
-                raise ValueError(f"{name} needs Cohere's hosted service.")
         if not self.raw_prompting:
-            turn = maker.prepare(self._conversation())
+            turn = maker.prepare(self.conversation())
         elif (
             self.preamble or self.chat_history or self.documents or self.tools or self.tool_results
         ):
@@ -99,8 +106,10 @@ class ChatRequest(CohereRequest):
             )
         return turn
 
-    def view(self, turn: Turn) -> ChatView:
-        return ChatView(turn, [one.model_dump(exclude_none=True) for one in self._history()])
+    def view(self, turn: Turn, progress: Sequence[Progress]) -> ChatView:
+        return ChatView(
+            turn, progress, [one.model_dump(exclude_none=True) for one in self._history()]
+        )
 
     def _history(self) -> list[_Message]:
         history = list(self.chat_history or ())
@@ -110,7 +119,7 @@ class ChatRequest(CohereRequest):
         awaits_results = history and history[-1].tool_calls
         return history + (results + question if awaits_results else question + results)
 
-    def _conversation(self) -> Conversation:
+    def conversation(self) -> Conversation:
         if not self.message and not self.tool_results:
             raise ValueError("message cannot be empty, unless there are tool_results.")
         preamble = [Message("system", self.preamble)] if self.preamble else []

@@ -1,12 +1,24 @@
 """The body of a v2 request. A field that is not listed here is refused."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from sglang_cohere.chat.apis.cohere import CitationMode, CohereRequest, ResponseFormat, schema_of
-from sglang_cohere.chat.apis.common import Strict
-from sglang_cohere.chat.apis.v2_replies import ReplyView
+from sglang_cohere.chat.apis.bodies import (
+    Body,
+    ByType,
+    Json,
+    Strict,
+)
+from sglang_cohere.chat.apis.cohere.shared import (
+    CitationMode,
+    CohereRequest,
+    ResponseFormat,
+    schema_of,
+)
+from sglang_cohere.chat.apis.cohere.v2_replies import ReplyView
+from sglang_cohere.chat.apis.common import Framing, Progress
 from sglang_cohere.chat.conversation import (
     Conversation,
     Document,
@@ -49,7 +61,8 @@ class _CalledFunction(Strict):
     arguments: str | dict[str, Any] | None = None
 
 
-class _Call(BaseModel):
+class _Call(Body):
+    type: Literal["function"] = "function"
     id: str | None = None
     function: _CalledFunction
 
@@ -61,24 +74,24 @@ class _System(Strict):
 
 class _User(Strict):
     role: Literal["user"]
-    content: str | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]]
+    content: str | list[Annotated[_TextPart | _ImagePart, ByType()]]
 
 
-class _Assistant(BaseModel):
+class _Assistant(Body):
     """Clients send our own message back, with its citations and fields of their own."""
 
+    idle = {"citations": "They describe an earlier reply."}
+
     role: Literal["assistant"]
-    content: (
-        str | list[Annotated[_TextPart | _ThinkingPart, Field(discriminator="type")]] | None
-    ) = None
+    content: str | list[Annotated[_TextPart | _ThinkingPart, ByType()]] | None = None
     tool_plan: str | None = None
     tool_calls: list[_Call] | None = None
 
 
-class _Result(BaseModel):
+class _Result(Body):
     role: Literal["tool"]
     tool_call_id: str
-    content: str | list[Annotated[_TextPart | _DocumentPart, Field(discriminator="type")]]
+    content: str | list[Annotated[_TextPart | _DocumentPart | _ImagePart, ByType()]]
 
 
 class _Function(Strict):
@@ -117,12 +130,6 @@ class ChatRequest(CohereRequest):
     thinking: _Thinking | None = None
     logprobs: bool | None = None
     priority: int | None = Field(None, ge=0, le=999)
-    # SGLang's router adds these, to pair a prefill server with a decode server.
-    bootstrap_host: str | None = None
-    bootstrap_port: int | None = Field(None, ge=0, lt=2**16)
-    bootstrap_room: int | None = Field(None, ge=0, lt=2**64)
-    routed_dp_rank: int | None = Field(None, ge=0)
-    disagg_prefill_dp_rank: int | None = Field(None, ge=0)
 
     def conversation(self) -> Conversation:
         functions = [tool.function for tool in self.tools or ()]
@@ -143,19 +150,22 @@ class ChatRequest(CohereRequest):
         )
 
     def prepare(self, maker: TurnMaker) -> Turn:
-        turn = maker.prepare(self.conversation())
-        if turn.conversation.reasoning and not turn.reasons:
+        turn = super().prepare(maker)
+        if self.thinking and self.thinking.type == "enabled" and not turn.reasons:
             raise ValueError("thinking cannot be enabled: this model's template has no reasoning.")
         return turn
 
-    def settings(self) -> dict[str, Any]:
-        names = {name for name in self.model_fields_set if name.startswith("bootstrap_")}
-        own = self.model_dump(include=names | {"routed_dp_rank", "disagg_prefill_dp_rank"})
-        own |= {"logprobs": bool(self.logprobs), "priority": self.priority or None}
+    def settings(self) -> Json:
+        own = {"return_logprob": bool(self.logprobs), "place_in_line": self.priority or None}
         return super().settings() | own
 
-    def view(self, turn: Turn) -> ReplyView:
-        return ReplyView(turn)
+    @staticmethod
+    def framing(accepted: str) -> Framing:
+        wants_json = "json" in accepted and "event-stream" not in accepted
+        return Framing.LINES if wants_json else Framing.EVENTS_AND_DONE
+
+    def view(self, turn: Turn, progress: Sequence[Progress]) -> ReplyView:
+        return ReplyView(turn, progress)
 
 
 def _message(message: _System | _User | _Assistant | _Result) -> Message:

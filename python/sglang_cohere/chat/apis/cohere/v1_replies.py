@@ -3,8 +3,11 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from sglang_cohere.chat.apis.cohere import finish_reason, v1_meta
-from sglang_cohere.chat.apis.common import Infos, Json, Logprob, View
+from sglang_cohere.chat.apis.bodies import (
+    Json,
+)
+from sglang_cohere.chat.apis.cohere.shared import finish_reason, v1_meta
+from sglang_cohere.chat.apis.common import Logprob, Progress, View
 from sglang_cohere.chat.reply.events import CallArguments, CallStart, Citation, Event, Reply, Text
 from sglang_cohere.chat.turn import Turn
 
@@ -12,8 +15,8 @@ from sglang_cohere.chat.turn import Turn
 class ChatView(View):
     """This API has no place for reasoning. A plan is the text of a reply that calls tools."""
 
-    def __init__(self, turn: Turn, history: list[Json]) -> None:
-        super().__init__(turn)
+    def __init__(self, turn: Turn, progress: Sequence[Progress], history: list[Json]) -> None:
+        super().__init__(turn, progress)
         self._history = history
         self._reply = Reply()
         self._has_plan = turn.reply_format.has_tools and not turn.reasons
@@ -23,11 +26,14 @@ class ChatView(View):
     def start(self) -> list[Json]:
         return [_event("stream-start", generation_id=self.id)]
 
+    def keep_alive(self) -> Json:
+        return _event("debug")
+
     def add(self, events: Iterable[Event], logprobs: Sequence[Logprob], index: int) -> list[Json]:
         return [view for event in events if (view := self._view(event))]
 
-    def end(self, infos: Infos) -> list[Json]:
-        reply = self.whole(infos)
+    def end(self) -> list[Json]:
+        reply = self.whole()
         views = []
         if "tool_calls" in reply:
             views = [
@@ -35,15 +41,15 @@ class ChatView(View):
             ]
         return [*views, _event("stream-end", finish_reason=reply["finish_reason"], response=reply)]
 
-    def fail(self, error: str) -> list[Json]:
-        reply = {"text": self._reply.text("answer"), "finish_reason": "ERROR", "error": error}
+    def fail(self, status: int, message: str) -> list[Json]:
+        reply = {"text": self._reply.text("answer"), "finish_reason": "ERROR", "error": message}
         return [_event("stream-end", finish_reason="ERROR", response=reply)]
 
-    def whole(self, infos: Infos) -> Json:
+    def whole(self) -> Json:
         calls = [{"name": c.name, "parameters": json.loads(c.arguments)} for c in self._reply.calls]
         plan = self._reply.text("thinking") if calls and self._has_plan else ""
         text = self._reply.text("answer") or plan
-        reason = finish_reason(infos[0])
+        reason = finish_reason(self.progress[0])
         if reason == "COMPLETE" and calls and not self._reply.has_whole_calls:
             reason = "ERROR"
         called = {"tool_calls": calls} if calls else {}
@@ -54,7 +60,7 @@ class ChatView(View):
             "text": text,
             "finish_reason": reason,
             "chat_history": [*self._history, {"role": "CHATBOT", "message": text, **called}],
-            "meta": v1_meta(infos),
+            "meta": v1_meta(self.progress),
             **called,
             **(cited if self._citations else {}),
         }

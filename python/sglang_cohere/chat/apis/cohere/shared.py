@@ -1,11 +1,14 @@
 """What the versions of Cohere's API share."""
 
-from collections.abc import Mapping
+import uuid
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from sglang_cohere.chat.apis.common import ApiRequest, Infos, Json, Strict
+from sglang_cohere.chat.apis.bodies import Json, Strict, sentence_for
+from sglang_cohere.chat.apis.common import ApiRequest, Framing, Progress
+from sglang_cohere.chat.limits import PromptTooLongError
 
 CitationMode = Annotated[
     Literal["ENABLED", "DISABLED", "FAST", "ACCURATE", "OFF"] | None,
@@ -26,7 +29,7 @@ def schema_of(response_format: ResponseFormat | None) -> dict[str, Any] | None:
     return (response_format.json_schema or {}) if response_format and is_json else None
 
 
-class CohereRequest(ApiRequest):
+class CohereRequest(ApiRequest, Strict):
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: StopSequences | None = None
     temperature: float | None = Field(None, ge=0)
@@ -36,33 +39,40 @@ class CohereRequest(ApiRequest):
     frequency_penalty: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=0, le=1)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         """The defaults are the hosted service's."""
-        return {
-            "max_completion_tokens": self.max_tokens,
+        return super().settings() | {
+            "max_new_tokens": self.max_tokens,
             "stop": self.stop_sequences,
             "temperature": 0.3 if self.temperature is None else self.temperature,
             "top_p": self.p or 0.75,
             "top_k": self.k or -1,
-            "seed": None if self.seed is None else self.seed % 2**63,
+            "sampling_seed": None if self.seed is None else self.seed % 2**63,
             "frequency_penalty": self.frequency_penalty or 0,
             "presence_penalty": self.presence_penalty or 0,
         }
 
+    @staticmethod
+    def framing(accepted: str) -> Framing:
+        return Framing.LINES
 
-def finish_reason(info: Mapping[str, Any]) -> str:
-    ending = info["finish_reason"]
-    if ending["type"] == "length":
+    @staticmethod
+    def error(status: int, cause: Exception) -> Json:
+        opening = "too many tokens: " if isinstance(cause, PromptTooLongError) else ""
+        return {"id": str(uuid.uuid4()), "message": opening + sentence_for(cause)}
+
+
+def finish_reason(progress: Progress) -> str:
+    if progress.ending == "length":
         return "MAX_TOKENS"
-    return "STOP_SEQUENCE" if isinstance(ending.get("matched"), str) else "COMPLETE"
+    return "STOP_SEQUENCE" if progress.stop_string else "COMPLETE"
 
 
-def usage_of(infos: Infos) -> Json:
-    written = sum(info["completion_tokens"] for info in infos)
-    tokens = {"input_tokens": infos[0]["prompt_tokens"], "output_tokens": written}
-    cached = infos[0].get("cached_tokens", 0)
-    return {"tokens": tokens, "billed_units": tokens, "cached_tokens": cached}
+def usage_of(progress: Sequence[Progress]) -> Json:
+    written = sum(one.written_tokens for one in progress)
+    tokens = {"input_tokens": progress[0].prompt_tokens, "output_tokens": written}
+    return {"tokens": tokens, "billed_units": tokens, "cached_tokens": progress[0].cached_tokens}
 
 
-def v1_meta(infos: Infos = ()) -> Json:
-    return {"api_version": {"version": "1"}, **(usage_of(infos) if infos else {})}
+def v1_meta(progress: Sequence[Progress] = ()) -> Json:
+    return {"api_version": {"version": "1"}, **(usage_of(progress) if progress else {})}

@@ -1,0 +1,1 @@
+"""Cohere's API, in its two versions."""

@@ -1,0 +1,1 @@
+"""Real coding agents, and what they need for a session."""
