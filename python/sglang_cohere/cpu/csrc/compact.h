@@ -119,7 +119,7 @@ class Expanded {
       for (int panel = 0; panel < PanelCount; ++panel) {
         const int64_t at = (block * kSectionPanels + panel) * bytes;
         for (int64_t byte = 0; next && byte < bytes; byte += kCacheLine)
-          fetch<1>(next + at + byte, 0, false);
+          fetch<1>(next + at + byte, 0);
         expander.expand(slice.panels.data + at, lines_[panel][block]);
       }
     slice_.panels = {lines_[0][0], sizeof lines_[0]};
@@ -136,10 +136,6 @@ class Expanded {
 struct CompactLookahead : Lookahead {
   int64_t panel_bytes;
 
-  template <int Tokens>
-  SC_INLINE CompactLookahead for_tokens() const {
-    return {Lookahead::for_tokens<Tokens>(), panel_bytes};
-  }
   SC_INLINE CompactLookahead from_panel(int64_t panel, Panels) const {
     return {Lookahead::from_panel(panel, {data, panel_bytes}), panel_bytes};
   }

@@ -51,24 +51,23 @@ SC_INLINE void with_factor_element(Dtype dtype, Body body) {
 
 // The same place in a later group. Fetched little by little, so that weights keep arriving.
 template <int Vectors, class T>
-SC_INLINE void fetch_later(const T* values, bool spares_caches) {
+SC_INLINE void fetch_later(const T* values) {
   constexpr int64_t kAheadBytes = 1024;
   constexpr int kLines = ceil_div(Vectors * kLanes * sizeof(T), kCacheLine);
-  fetch<kLines>(reinterpret_cast<const char*>(values) + kAheadBytes, kCacheLine,
-                kLanes >= 8 && spares_caches);
+  fetch<kLines>(reinterpret_cast<const char*>(values) + kAheadBytes, kCacheLine);
 }
 
 // Writes `Vectors` vectors for each of `groups` groups, from `input` on, within one stretch.
 template <int Vectors>
 __attribute__((noinline)) void widen_factors(const Factor (&factors)[2], int64_t panel,
                                              int64_t input, int64_t group, int64_t groups,
-                                             Floats* __restrict out, bool spares_caches = false) {
+                                             Floats* __restrict out) {
   const Factor fine = factors[0], coarse = factors[1];
   Floats times[Vectors];
   auto load_coarse = [&]() __attribute__((always_inline)) {
     with_element(coarse.values.dtype, [&](auto element) __attribute__((always_inline)) {
       const auto* values = factor_at<decltype(element)>(coarse, panel, input);
-      fetch_later<Vectors>(values, spares_caches);
+      fetch_later<Vectors>(values);
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) times[v] = load(values + v * kLanes);
     });
@@ -81,7 +80,7 @@ __attribute__((noinline)) void widen_factors(const Factor (&factors)[2], int64_t
         if (has_coarse && !varies && group == 1 << fine.shift && groups % 2 == 0) {
           const auto* values = factor_at<decltype(element)>(fine, panel, input);
           for (; groups > 0; groups -= 2, values += kFactorWidth, out += 2 * Vectors) {
-            fetch_later<Vectors>(values, spares_caches);
+            fetch_later<Vectors>(values);
 #pragma GCC unroll 16
             for (int i = 0; i < 2 * Vectors; ++i)
               out[i] = load_factor(values + i % Vectors * kLanes, i / Vectors) * times[i % Vectors];
@@ -90,7 +89,7 @@ __attribute__((noinline)) void widen_factors(const Factor (&factors)[2], int64_t
         }
       for (; groups > 0; --groups, input += group, out += Vectors) {
         const auto* values = factor_at<decltype(element)>(fine, panel, input);
-        fetch_later<Vectors>(values, spares_caches);
+        fetch_later<Vectors>(values);
         if (varies) load_coarse();
 #pragma GCC unroll 16
         for (int v = 0; v < Vectors; ++v) {

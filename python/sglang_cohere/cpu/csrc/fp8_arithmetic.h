@@ -33,7 +33,7 @@ struct Fp8Arithmetic : FloatArithmetic<Fp8Format> {
                                           ahead);
       Floats scales[kVectors];
       widen_factors<kVectors>(matrix.scales, slice.first_panel, step * Fp8Format::kStepInputs, 0, 1,
-                              scales, ahead.spares_caches);
+                              scales);
       for (int v = 0; v < kVectors; ++v)
         for (int t = 0; t < Tokens; ++t)
           store(out.vector(t, v), multiply_add(load(dots.vector(t, v)), scales[v] * kE4m3Shrink,

@@ -55,7 +55,6 @@ class IntegerArithmetic {
     const bool has_offsets = !Format::kHasTable && matrix.offsets[0].values.data;
     const Run* runs = reinterpret_cast<const Run*>(x + kBlockWords);
     Panels panels = slice.panels;
-    ahead = ahead.template for_tokens<Tokens>();
     const int64_t skipped = slice.first_step % (kBlockWords / Format::kParts);
     x += skipped * Format::kParts;
     runs += skipped >> __builtin_ctzll(run_steps);
@@ -71,10 +70,9 @@ class IntegerArithmetic {
       const int64_t inputs = std::min(kStretch, end - first), groups = inputs >> group_shift;
       Floats scales[kStretch / kMinGroup][kVectors], offsets[kStretch / kMinGroup][kVectors];
       widen_factors<kVectors>(matrix.scales, slice.first_panel, first, matrix.group, groups,
-                              scales[0], ahead.spares_caches);
+                              scales[0]);
       if (has_offsets)
-        widen_offsets<kVectors>(matrix, slice.first_panel, first, groups, scales[0], offsets[0],
-                                ahead.spares_caches);
+        widen_offsets<kVectors>(matrix, slice.first_panel, first, groups, scales[0], offsets[0]);
 
       for (int64_t input = 0; input < inputs; input += length, ++runs) {
         const int64_t group = input >> group_shift;
@@ -128,10 +126,8 @@ class IntegerArithmetic {
   // The lift becomes part of the offsets.
   template <int Vectors>
   static SC_INLINE void widen_offsets(const Packed& matrix, int64_t panel, int64_t input,
-                                      int64_t groups, const Floats* scales, Floats* offsets,
-                                      bool spares_caches = false) {
-    widen_factors<Vectors>(matrix.offsets, panel, input, matrix.group, groups, offsets,
-                           spares_caches);
+                                      int64_t groups, const Floats* scales, Floats* offsets) {
+    widen_factors<Vectors>(matrix.offsets, panel, input, matrix.group, groups, offsets);
     if (const float lift = matrix.lift)
 #pragma GCC unroll 4
       for (int64_t i = 0; i < groups * Vectors; ++i)

@@ -39,14 +39,8 @@ constexpr int stream_panels(int tokens) {
   return tokens * kPanelVectors * 4 <= kSumRegisters ? 4 : 2;
 }
 constexpr int kStreamTokens = kSumRegisters / (2 * kTileVectors);
-// Measured on Zen 5 and Zen 3. On Zen 3 the longer distance loses 8%.
-constexpr int64_t kStreamAheadBytes = kLanes == 16 ? 1024 : 384;
-// Zen 5 reads our own int4 and int8 faster as a single stream, with a long lookahead. Formats that
-// take longer to unpack lose, and Ice Lake loses a fifth.
-template <class Format>
-constexpr bool kHasOneStream =
-    kLanes == 16 && (std::is_same_v<Format, Int4Format> || std::is_same_v<Format, Int8Format>);
-constexpr int64_t kOneStreamAheadBytes = 4096;
+// Measured on Zen 3, Zen 4 and Ice Lake.
+inline int64_t stream_ahead_bytes() { return kLanes < 16 ? 384 : is_amd() ? 1536 : 1024; }
 // Measured on Zen 3 and Ice Lake. 8-bit weights gain nothing.
 #if SC_LANES >= 8
 template <class Format>
@@ -55,9 +49,6 @@ constexpr bool kUnpacksOnce = kIsInteger<Format> && !std::is_same_v<Format, Int8
 template <class Format>
 constexpr bool kUnpacksOnce = false;
 #endif
-// Weights that pass by the outer caches leave Python's code and data there for the rest of the
-// step. Measured on Zen 3 and Zen 5. Intel's CPUs keep fewer such fetches in flight.
-inline bool can_spare_caches() { return is_amd(); }
 // The operands of this many tokens fit the second-level cache whole.
 constexpr int64_t kStraightTokens = 16;
 // Bounds the staged operands of a long prompt.
@@ -198,8 +189,8 @@ class Product final : public Pass {
   // A few tokens read the sections in the order of memory, so that fetching never starts anew.
   void by_super_blocks(const PanelGroup& group, int64_t first, int64_t tokens, Sums sums) const {
     auto multiply = [&](int64_t block, int64_t panel, const Slice& weights, const char* next) {
-      Arithmetic::multiply(matrix_, operands(block, first), tokens, rows_.count == 1,
-                           can_spare_caches(), weights, sums.from(panel, 0), next);
+      Arithmetic::multiply(matrix_, operands(block, first), tokens, rows_.count == 1, weights,
+                           sums.from(panel, 0), next);
     };
     if (rows_.count > kStraightTokens) return for_each_slice<kSectionPanels>(group, multiply);
     for (int64_t panel = 0; panel < group.count; panel += kSectionPanels)
@@ -212,17 +203,13 @@ class Product final : public Pass {
 
   // Few tokens: memory sets the pace, so read several panels at once, each from end to end.
   void stream(const PanelGroup& group, int64_t first, int64_t tokens, Sums sums) const {
-    if constexpr (kHasOneStream<Format>)
-      if (rows_.count == 1 && matrix_.input_scales && is_amd())
-        return read_panels<1, 1>(group, first, sums, kOneStreamAheadBytes);
-    with_constant<kStreamTokens>(tokens, [&](auto count) {
-      read_panels<count, stream_panels(count)>(group, first, sums, kStreamAheadBytes);
-    });
+    with_constant<kStreamTokens>(
+        tokens, [&](auto count) { read_panels<count, stream_panels(count)>(group, first, sums); });
   }
 
   template <int Tokens, int PanelCount>
-  void read_panels(const PanelGroup& group, int64_t first, Sums sums, int64_t ahead_bytes) const {
-    const bool spares_caches = Tokens == 1 && can_spare_caches();
+  void read_panels(const PanelGroup& group, int64_t first, Sums sums) const {
+    const int64_t ahead_bytes = stream_ahead_bytes();
     for (int64_t panel = 0; panel < group.count; panel += PanelCount)
       for (int64_t block = 0; block < depth_blocks_; ++block) {
         const Slice weights = slice(group, panel, block);
@@ -233,7 +220,7 @@ class Product final : public Pass {
           }
         Arithmetic::template multiply<Tokens, PanelCount>(
             matrix_, operands(block, first), weights, sums.from(panel, 0),
-            Lookahead{weights.panels.data + ahead_bytes, kFetchBytes, spares_caches});
+            Lookahead{weights.panels.data + ahead_bytes, kFetchBytes});
       }
   }
 
@@ -247,7 +234,7 @@ class Product final : public Pass {
       const Expanded<PanelCount, 1> lines(expander_, weights);
       weights.panels.data += kSectionPanels * bytes;
       const int64_t share = bytes / kCompactLines;
-      const Lookahead ahead{weights.panels.data, PanelCount * share, can_spare_caches()};
+      const Lookahead ahead{weights.panels.data, PanelCount * share};
       Arithmetic::template multiply<Tokens, PanelCount>(matrix_, x, lines.slice(), sums,
                                                         CompactLookahead{ahead, share});
     }

@@ -61,10 +61,9 @@ class SuperBlockFactors {
   }
 
   // The panels share the tables' lines, so each fetches a quarter of a later super-block's.
-  SC_INLINE void fetch_share(int panel, bool spares_caches) const {
-    fetch_share(scales_, overall_, panel, spares_caches);
-    if constexpr (Format::kHasOffsets)
-      fetch_share(offsets_, overall_offsets_, panel, spares_caches);
+  SC_INLINE void fetch_share(int panel) const {
+    fetch_share(scales_, overall_, panel);
+    if constexpr (Format::kHasOffsets) fetch_share(offsets_, overall_offsets_, panel);
   }
 
  private:
@@ -72,13 +71,12 @@ class SuperBlockFactors {
     return bytes_as_ints(bytes_at(table + group * kFactorWidth + v * kLanes));
   }
 
-  static SC_INLINE void fetch_share(const int8_t* fine, const Half* coarse, int panel,
-                                    bool spares_caches) {
+  static SC_INLINE void fetch_share(const int8_t* fine, const Half* coarse, int panel) {
     constexpr int kLines = Format::kGroups / kSectionPanels, kBlocksAhead = 2;
     fine += (kBlocksAhead * Format::kGroups + panel * kLines) * kFactorWidth;
     coarse += kBlocksAhead * kFactorWidth + panel * kPanelWidth;
-    fetch<kLines>(reinterpret_cast<const char*>(fine), kCacheLine, spares_caches);
-    fetch<1>(reinterpret_cast<const char*>(coarse), 0, spares_caches);
+    fetch<kLines>(reinterpret_cast<const char*>(fine), kCacheLine);
+    fetch<1>(reinterpret_cast<const char*>(coarse), 0);
   }
 
   const int8_t *scales_, *offsets_ = nullptr;

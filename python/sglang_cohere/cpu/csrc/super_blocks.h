@@ -39,7 +39,7 @@ class SuperBlocks {
 
   // A slice of one section's panels. `next` is where the weights of the following call begin.
   static void multiply(const Packed& matrix, const float* x, int64_t tokens, bool is_alone,
-                       bool spares_caches, const Slice& slice, Sums out, const char* next) {
+                       const Slice& slice, Sums out, const char* next) {
     const Inputs* inputs = reinterpret_cast<const Inputs*>(x);
     const int64_t first = slice.first_step * Format::kStepInputs;
     if (first == 0)
@@ -50,12 +50,10 @@ class SuperBlocks {
       const Panels weights{slice.panels.data + index * kBytes, slice.panels.panel_bytes};
       const Factors factors(matrix, slice.first_panel, first + index * kStretch);
       const char* later = index + 1 < count ? weights.data + kBytes : next;
-      if (!is_alone) {
-        reuse(weights, factors, inputs + index, tokens, later, out);
-      } else if (spares_caches) {
-        stream<true>(weights, factors, inputs[index], later, out);
+      if (is_alone) {
+        stream(weights, factors, inputs[index], later, out);
       } else {
-        stream<false>(weights, factors, inputs[index], later, out);
+        reuse(weights, factors, inputs + index, tokens, later, out);
       }
     }
   }
@@ -72,16 +70,15 @@ class SuperBlocks {
 
     Quarter(const char* next, int64_t panel_bytes, int panel)
         : later{next + panel * kBytes / kSectionPanels, panel_bytes} {}
-    SC_INLINE void fetch_line(int line, bool spares_caches) const {
+    SC_INLINE void fetch_line(int line) const {
       const char* panel = later.data + line % kSectionPanels * later.panel_bytes;
-      fetch<1>(panel + line / kSectionPanels * kCacheLine, 0, spares_caches);
+      fetch<1>(panel + line / kSectionPanels * kCacheLine, 0);
     }
     // Several tokens fetch one half while they unpack, and the other in their first tile.
     SC_INLINE void fetch_for_run(int half, int run) const {
       constexpr int kRows = kLines / kSectionPanels / 2;
       if (run < kRows)
-        fetch<kSectionPanels>(later.data + (half * kRows + run) * kCacheLine, later.panel_bytes,
-                              false);
+        fetch<kSectionPanels>(later.data + (half * kRows + run) * kCacheLine, later.panel_bytes);
     }
   };
 
@@ -136,7 +133,6 @@ class SuperBlocks {
   }
 
   // One token uses each code as it is unpacked.
-  template <bool SparesCaches>
   static SC_INLINE void stream(Panels panels, const Factors& factors, const Inputs& inputs,
                                const char* later, Sums out) {
 #pragma GCC unroll 1
@@ -144,7 +140,7 @@ class SuperBlocks {
       const char* weights = panels.data + panel * panels.panel_bytes;
       const Quarter ahead(later, panels.panel_bytes, panel);
       const int first = panel * kVectors;
-      factors.fetch_share(panel, SparesCaches);
+      factors.fetch_share(panel);
       Floats scaled[kVectors] = {}, sums[kVectors];
       typename Factors::Units units[kVectors];
 #pragma GCC unroll 4
@@ -164,7 +160,7 @@ class SuperBlocks {
 #pragma GCC unroll 8
           for (int word = 0; word < kGroup / 4; ++word) {
             const int part = word % kParts;
-            if (part < Format::kLines) ahead.fetch_line(line++, SparesCaches);
+            if (part < Format::kLines) ahead.fetch_line(line++);
             const Words input = bits_as<Words>(splat(inputs.words[group * (kGroup / 4) + word]));
 #pragma GCC unroll 4
             for (int v = 0; v < kVectors; ++v)
@@ -200,7 +196,7 @@ class SuperBlocks {
     for (int panel = 0; panel < kSectionPanels; ++panel) {
       const Quarter ahead(later, panels.panel_bytes, panel);
       SuperBlocks block;
-      factors.fetch_share(panel, false);
+      factors.fetch_share(panel);
       block.unpack(panels.data + panel * panels.panel_bytes, ahead);
       block.widen(factors, panel * kVectors);
       block.pass(inputs, tokens, out.from(panel, 0), ahead);

@@ -44,39 +44,24 @@ struct Sums {
 struct Lookahead {
   const char* data;
   int64_t step_bytes;
-  bool spares_caches = false;
 
-  // Known while compiling, so that the tiles of many tokens get no branch.
-  template <int Tokens>
-  SC_INLINE Lookahead for_tokens() const {
-    return {data, step_bytes, Tokens == 1 && kLanes >= 8 && spares_caches};
-  }
   SC_INLINE Lookahead from_panel(int64_t panel, Panels panels) const {
-    return {data + panel * panels.panel_bytes, step_bytes, spares_caches};
+    return {data + panel * panels.panel_bytes, step_bytes};
   }
 };
 
-struct NoLookahead {
-  template <int Tokens>
-  NoLookahead for_tokens() const {
-    return {};
-  }
-};
+struct NoLookahead {};
 
+// Into the second-level cache. Fetches that pass it by lose a quarter of the speed on Zen 4.
 template <int Lines>
-SC_INLINE void fetch(const char* first, int64_t stride, bool spares_caches) {
-  if (spares_caches) {
+SC_INLINE void fetch(const char* first, int64_t stride) {
 #pragma GCC unroll 8
-    for (int line = 0; line < Lines; ++line) __builtin_prefetch(first + line * stride, 0, 0);
-  } else {
-#pragma GCC unroll 8
-    for (int line = 0; line < Lines; ++line) __builtin_prefetch(first + line * stride, 0, 2);
-  }
+  for (int line = 0; line < Lines; ++line) __builtin_prefetch(first + line * stride, 0, 2);
 }
 
 template <int PanelCount>
 SC_INLINE void fetch_ahead(Panels panels, Lookahead& ahead) {
-  fetch<PanelCount>(ahead.data, panels.panel_bytes, ahead.spares_caches);
+  fetch<PanelCount>(ahead.data, panels.panel_bytes);
   ahead.data += ahead.step_bytes;
 }
 
@@ -97,7 +82,6 @@ template <class Format, int Tokens, int PanelCount, int TokenStride, class Ahead
 __attribute__((noinline)) void tile(Operands<TokenStride> x, Panels panels, int64_t steps, Sums out,
                                     bool accumulate, Ahead ahead) {
   constexpr int kVectors = PanelCount * kPanelVectors;
-  ahead = ahead.template for_tokens<Tokens>();
 
   Floats sums[Tokens][kVectors];
 #pragma GCC unroll 32
