@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 from tokenizers import Tokenizer
 
@@ -142,3 +144,13 @@ def test_folder_without_the_data_is_a_clear_error(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(ValueError, match="has no test folder"):
         main(["--data_dir", str(tmp_path)])
+
+
+def test_subjects_are_chosen_by_name(mmlu_folder):
+    items = load_items(mmlu_folder, names=["Virology", "high school biology", "virology"])
+    assert collections.Counter(item.subject for item in items) == {
+        "high_school_biology": 310,
+        "virology": 166,
+    }
+    with pytest.raises(ValueError, match=r"no subject biology\. There are: abstract_algebra, "):
+        load_items(mmlu_folder, names=["biology"])

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 when --check fails, and 3 when it has too few questions to tell."""
     args = _parser().parse_args(argv)
     url = _url(args)
-    available = load_items(ensure_data(args.data_dir), args.ntrain, args.nsub)
+    available = load_items(ensure_data(args.data_dir), args.ntrain, args.nsub, args.subjects)
     items = sample(available, args.limit or len(available), args.seed)
     backend = connect(url, args.api_key, args.backend, args.model)
     model = args.model or backend.settings["model_path"]
@@ -106,7 +106,7 @@ def _total(replies: list[Any], key: str) -> int | None:
 
 
 def _result_line(args: argparse.Namespace, backend: Backend, overall: Score, latency: float) -> str:
-    record = {
+    record: dict[str, Any] = {
         "task": "mmlu",
         "backend": backend.name,
         "num_gpus": backend.gpus,
@@ -115,6 +115,8 @@ def _result_line(args: argparse.Namespace, backend: Backend, overall: Score, lat
         "num_requests": overall.total,
         "other": {"nsub": args.nsub, "parallel": args.parallel},
     }
+    if args.subjects:
+        record["other"] |= {"nsub": len(set(args.subjects)), "subjects": args.subjects}
     return json.dumps(stamped("mmlu-run", record)) + "\n"
 
 
@@ -147,7 +149,9 @@ def _parser() -> argparse.ArgumentParser:
         help=f"holds dev and test (default: ${MMLU_DIR.name}, or a cache)",
     )
     add("--save_dir", "-s", type=Path, help="write the scores per category to summary.json here")
-    add("--nsub", type=_at_least(1), default=60, help="score only the first subjects")
+    choose = parser.add_mutually_exclusive_group().add_argument
+    choose("--nsub", type=_at_least(1), default=60, help="score only the first subjects")
+    choose("--subjects", nargs="+", default=[], metavar="NAME", help="score only these subjects")
     add("--parallel", type=_at_least(1), default=64, help="requests in flight")
     add("--host", help="default: 127.0.0.1")
     add("--port", type=int, help="default: 30000")

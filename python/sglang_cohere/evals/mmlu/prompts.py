@@ -1,6 +1,7 @@
 """Turns MMLU's files into few-shot prompts."""
 
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,14 +28,20 @@ def make_items(subject: str, examples: Sequence[Question], tests: Sequence[Quest
     return [Item(subject, start + _ask(test), test.answer, len(examples)) for test in tests]
 
 
-def load_items(folder: Path, shots: int = USUAL_SHOTS, subjects: int | None = None) -> list[Item]:
-    """Every question of the first subjects, in alphabetical order of subject."""
+def load_items(
+    folder: Path, shots: int = USUAL_SHOTS, subjects: int | None = None, names: Sequence[str] = ()
+) -> list[Item]:
+    """Every question of the first subjects, or of those named, in alphabetical order of subject."""
     # The other files are those that macOS and Excel leave behind.
     files = [f for f in (folder / "test").glob("*_test.csv") if not f.name.startswith((".", "~"))]
     if not files:
         raise DataError(f"{folder / 'test'} holds no files named <subject>_test.csv.")
+    known = sorted(file.name.removesuffix("_test.csv") for file in files)
+    wanted = {re.sub("[ -]", "_", name.lower()) for name in names}
+    if unknown := wanted.difference(known):
+        raise DataError(f"There is no subject {min(unknown)}. There are: {', '.join(known)}.")
     items = []
-    for subject in sorted(file.name.removesuffix("_test.csv") for file in files)[:subjects]:
+    for subject in sorted(wanted) or known[:subjects]:
         examples = read_questions(folder / "dev" / f"{subject}_dev.csv") if shots else []
         tests = read_questions(folder / "test" / f"{subject}_test.csv")
         items += make_items(subject, examples[: min(shots, _MAX_SHOTS.get(subject, shots))], tests)
