@@ -71,6 +71,8 @@ class Message:
 class Conversation:
     messages: Sequence[Message]
     documents: Sequence[Document] = ()
+    documents_first: bool = False
+    """Whether the documents come before the first question, so that all questions share them."""
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "required", "none"] = "auto"
     allowed_tools: Sequence[str] | None = None

@@ -204,6 +204,12 @@ class TurnMaker:
                 "This model's chat template has no place for tools in Cohere's format. If it "
                 "writes calls in another format, start the server with --tool-call-parser."
             )
+        is_old = self.generation == Generation.COMMAND_R
+        if conversation.documents_first and conversation.documents and is_old:
+            raise ValueError(
+                "documents_first cannot be used, because Command R's format puts the documents "
+                "after all messages."
+            )
         mode = {"STRICT": "STRICT", "OFF": "NONE"}.get(conversation.safety_mode or "")
         if mode and not traits.reacts_to("safety_mode", "CONTEXTUAL", mode):
             raise ValueError(

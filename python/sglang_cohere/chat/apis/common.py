@@ -5,7 +5,7 @@ import enum
 import json
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
@@ -129,13 +129,14 @@ class _ForSglang(Body):
 class ApiRequest(_ForSglang, abc.ABC):
     model: str | None = None
     stream: bool = False
+    documents_first: bool = False
 
     @abc.abstractmethod
     def conversation(self) -> Conversation: ...
 
     def prepare(self, maker: TurnMaker) -> Turn:
         """Raises ValueError for what this model cannot honour."""
-        return maker.prepare(self.conversation())
+        return maker.prepare(replace(self.conversation(), documents_first=self.documents_first))
 
     def settings(self) -> Json:
         """SGLang's sampling parameters, and fields of its request. None leaves the default."""

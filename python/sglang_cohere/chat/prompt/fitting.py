@@ -8,6 +8,8 @@ from sglang_cohere.chat.conversation import Conversation, Document, Message
 from sglang_cohere.chat.prompt.traits import Traits
 from sglang_cohere.chat.reply.sources import calls_answered, results_of
 
+_BEFORE_DOCUMENTS = "Read these documents. My question follows them."
+
 
 def fitted(conversation: Conversation, traits: Traits) -> Conversation:
     """What the template has no place for becomes text, in Command R's way of writing it."""
@@ -15,9 +17,13 @@ def fitted(conversation: Conversation, traits: Traits) -> Conversation:
         part for message in _with_merged_results(conversation) for part in _shown(message, traits)
     ]
     documents = conversation.documents
+    place = len(messages) - conversation.continues
+    if documents and conversation.documents_first:
+        place = next((n for n, m in enumerate(messages) if m.role != "system"), place)
+        messages[place:place] = [Message("user", _BEFORE_DOCUMENTS)] * traits.takes_documents
     # A template that takes documents puts them after the first message of the user's.
     if documents and not (traits.takes_documents and any(m.role == "user" for m in messages)):
-        messages.insert(len(messages) - conversation.continues, _results_turn(_listed(documents)))
+        messages.insert(place, _results_turn(_listed(documents)))
         documents = ()
     return dataclasses.replace(conversation, messages=messages, documents=documents)
 

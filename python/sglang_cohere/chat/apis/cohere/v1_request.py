@@ -92,7 +92,7 @@ class ChatRequest(CohereRequest):
 
     def prepare(self, maker: TurnMaker) -> Turn:
         if not self.raw_prompting:
-            turn = maker.prepare(self.conversation())
+            turn = super().prepare(maker)
         elif (
             self.preamble or self.chat_history or self.documents or self.tools or self.tool_results
         ):
