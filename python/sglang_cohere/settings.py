@@ -1,5 +1,7 @@
 """Every environment variable of sglang-cohere. docs/serving.md says what each one does."""
 
+import contextlib
+import math
 import os
 from dataclasses import dataclass
 
@@ -24,6 +26,21 @@ class Switch(Variable):
         return value == "1" if value else self.default
 
 
+@dataclass(frozen=True)
+class Gigabytes(Variable):
+    default: int
+
+    def bytes(self) -> int:
+        value = self.text() or self.default
+        with contextlib.suppress(ValueError):
+            if 0 < (size := float(value) * 1e9) < math.inf:
+                return math.ceil(size)
+        raise ValueError(
+            f"{self.name}={value} is not a positive number of gigabytes, such as {self.default}. "
+            f"{self.name.removesuffix('_GB')}=0 switches the cache off."
+        )
+
+
 CHECK_MEMORY = Switch("SGLANG_COHERE_CHECK_MEMORY", default=True)
 FORK = Switch("SGLANG_COHERE_FORK", default=True)
 SHARED_KV = Switch("SGLANG_COHERE_SHARED_KV", default=True)
@@ -34,7 +51,12 @@ ISA = Variable("SGLANG_COHERE_ISA")
 MMLU_DIR = Variable("SGLANG_COHERE_MMLU_DIR")
 ORIGINS = Variable("SGLANG_COHERE_ORIGINS")
 PACKED_CACHE = Variable("SGLANG_COHERE_PACKED_CACHE")
-PACKED_CACHE_GB = Variable("SGLANG_COHERE_PACKED_CACHE_GB")
+PROMPT_CACHE = Variable("SGLANG_COHERE_PROMPT_CACHE")
+
+# Command R7B in bfloat16 and in every --quantization, with room to spare.
+PACKED_CACHE_GB = Gigabytes("SGLANG_COHERE_PACKED_CACHE_GB", default=50)
+# All of Command R7B's context.
+PROMPT_CACHE_GB = Gigabytes("SGLANG_COHERE_PROMPT_CACHE_GB", default=20)
 
 
 def check_switches() -> None:

@@ -15,6 +15,13 @@ def test_a_minute_of_overload_has_no_fault(tmp_path):
     assert {"adapter", "bad", "checked", "dropped", "image", "prefix hit"} <= set(result["counts"])
 
 
+@pytest.mark.slow
+def test_overload_with_a_prompt_cache_and_a_restart_has_no_fault(tmp_path):
+    status = main(["--minutes", "2", "--restarts", "1", "--json", str(tmp_path / "soak.json")])
+    (result,) = read_results(tmp_path / "soak.json")
+    assert (result["faults"], status, result["counts"]["restored"] > 0) == ([], 0, True)
+
+
 def test_answer_from_the_wrong_adapter_or_window_would_be_noticed(tmp_path):
     model = SoakModel(tmp_path)
     text = "Some words. " * 9

@@ -19,7 +19,6 @@ import signal
 import socket
 import subprocess
 import sys
-import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,6 +33,8 @@ _IMPORTED = (
 _READ_ON_IMPORT = ("CUDA_VISIBLE", "HF_", "OMP_", "PYTHON", "SGLANG_", "TRITON_INTERPRET")
 _READ_LATER = (
     "SGLANG_COHERE_PACKED_CACHE",
+    "SGLANG_COHERE_PROMPT_CACHE",
+    "SGLANG_COHERE_PROMPT_CACHE_GB",
     "SGLANG_COHERE_SHARED_KV",
     "SGLANG_LOGPROB_CHUNK_SIZE",
     "SGLANG_SWA_EVICTION_INTERVAL",
@@ -182,7 +183,7 @@ def _fork(function, *arguments):
     except SystemExit as stop:
         status = stop.code or 0
     except BaseException:
-        traceback.print_exc()
+        sys.excepthook(*sys.exc_info())
     finally:
         sys.stderr.flush()
         os._exit(status if isinstance(status, int) else 1)

@@ -1,6 +1,7 @@
 """Runs the soak, watches the server's pools and memory, and judges the whole."""
 
 import argparse
+import collections
 import re
 import statistics
 import tempfile
@@ -17,6 +18,7 @@ from harness.soak.model import ADAPTERS, SoakModel
 from harness.soak.traffic import POOL_TOKENS, Traffic
 from sglang_cohere.evals.results import write_result
 from sglang_cohere.evals.server import Server, serve
+from sglang_cohere.settings import PROMPT_CACHE
 
 # Together they ask for several times what the pools hold.
 _CLIENTS = 48
@@ -40,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Other flags go to the launcher.")
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--checked-share", type=float, default=0.1, help="of replies (0.1)")
+    parser.add_argument("--restarts", type=int, default=0, help="any puts a prompt cache on disk")
     parser.add_argument("--json", type=Path, default=Path("results/soak.json"))
     args, flags = parser.parse_known_args(argv)
     torch.set_num_threads(1)
@@ -47,11 +50,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         model = SoakModel(Path(folder))
         flags = [*(part for flag in _FLAGS.items() for part in map(str, flag)), *flags]
         flags += ["--enable-metrics", "--lora-paths", *(f"{n}={model.path / n}" for n in ADAPTERS)]
-        with serve(model.path, *flags, is_admin=True, env=_SETTINGS) as server:
-            result = soak(server, Traffic(server.url, model, args.checked_share), args.minutes)
+        env = {**_SETTINGS, PROMPT_CACHE.name: f"{folder}/prompts" if args.restarts else "0"}
+        lives = []
+        for _ in range(1 + args.restarts):
+            # Each server is ended with SIGKILL, and the next gets the same requests.
+            with serve(model.path, *flags, is_admin=True, env=env) as server:
+                traffic = Traffic(server.url, model, args.checked_share)
+                lives.append(soak(server, traffic, args.minutes / (1 + args.restarts)))
+    result = _whole(lives)
     write_result(args.json, "soak", result)
     print(*(f"{name}: {value}" for name, value in result.items()), sep="\n")
     return 1 if result["faults"] else 0
+
+
+def _whole(lives: list[dict[str, Any]]) -> dict[str, Any]:
+    """The figures of memory and of the pools are the last server's."""
+    counts = sum(
+        (collections.Counter(life["counts"]) for life in lives), collections.Counter[str]()
+    )
+    faults = [fault for life in lives for fault in life["faults"]]
+    if len(lives) > 1 and not counts["restored"]:
+        faults.append("No prompt came from the disk")
+    return lives[-1] | {
+        "minutes": sum(life["minutes"] for life in lives),
+        "counts": dict(counts),
+        "largest_error": max(life["largest_error"] for life in lives),
+        "faults": faults,
+    }
 
 
 def soak(server: Server, traffic: Traffic, minutes: float) -> dict[str, Any]:

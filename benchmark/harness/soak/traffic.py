@@ -41,6 +41,7 @@ class Traffic:
         self._checked_share = checked_share
         self._started = time.monotonic()
         self._lock = threading.Lock()
+        self._seen: set[tuple[str | None, str]] = set()
         self.counts: collections.Counter[str] = collections.Counter()
         self.faults: list[str] = []
         self.largest_error = 0.0
@@ -64,6 +65,11 @@ class Traffic:
             return
         text, images = self._prompt(kind, generator)
         adapter = generator.choice([None, None, None, *ADAPTERS])
+        with self._lock:
+            # What the first such prompt finds in the cache, an earlier server has left on disk.
+            is_long_and_shared = kind == "shared prefix" and len(text) > WINDOW
+            is_first = is_long_and_shared and (adapter, text[:8]) not in self._seen
+            self._seen |= {(adapter, text[:8])} if is_first else set()
         # SGLang reserves all of a reply that ignores the end token, and then never retracts.
         sampling = {"temperature": 0, "max_new_tokens": generator.choice([1, 8, 30, 60])}
         body: dict[str, Any] = {"text": text, "sampling_params": sampling, "lora_path": adapter}
@@ -79,8 +85,10 @@ class Traffic:
             raise RuntimeError(f"aborted: {meta['finish_reason']}")
         traits = {"adapter": adapter, "prefix hit": meta["cached_tokens"] > 1}
         traits["retracted"] = meta["num_retractions"]
+        traits["restored"] = is_first and meta["cached_tokens"] > WINDOW and not traits["retracted"]
         self._count(*filter(traits.get, traits))
-        if traits["retracted"] or generator.random() < self._checked_share:
+        has_blocks = meta["cached_tokens"] > WINDOW
+        if traits["retracted"] or has_blocks or generator.random() < self._checked_share:
             self._check(self._model.largest_error(text, images, adapter, meta))
 
     def _check(self, error: float) -> None:

@@ -56,7 +56,9 @@ SAFE_DEFAULTS = (
 
 # In any launch. Each leaves other models alone.
 EVERY_LAUNCH = (
+    Hook("after", "server_args.ServerArgs.add_cli_args(parser)", "launch.endings:shorten_usage"),
     Hook("step", "handle_model_source_paths", "launch.checkpoint_files:prepare_files"),
+    Hook("step", "handle_hicache", "launch.prompt_cache:prepare_prompt_cache"),
     Hook("step", "handle_speculative_decoding", "launch.speculation:prepare_speculation"),
     Hook("step", "handle_page_major_kv_layout", "launch.shared_pool:share_by_default"),
     Hook("step", "handle_other_validations", "launch.arguments:check_arguments"),
@@ -99,6 +101,8 @@ MODEL = (
          "model.weights.updates:check_before_update"),
     Hook("after", "mem_cache.kv.routed_cache.RoutedKVCache.__init__(self, *, arena)",
          "scheduler.pool:report_bytes"),
+    Hook("after", "mem_cache.unified_radix_cache.UnifiedRadixCache.checkpoint_into_tree"
+         "(self, req, *, up_to)", "scheduler.branch_points:keep_branch_points"),
     Hook("after", "managers.schedule_batch.ScheduleBatch.prepare_for_extend(self)",
          "scheduler.embeddings:place_embeddings"),
     Hook("after", "model_executor.model_runner.ModelRunner.forward(self, forward_batch)",
@@ -141,6 +145,7 @@ NGRAM_CHAINS = (
 HTTP = (
     Hook("around", "entrypoints.openai.serving_base.OpenAIServingBase"
          "._parse_model_parameter(self, model)", "http.checks.request:split_adapter_name"),
+    Hook("after", "entrypoints.http_server._wait_and_warmup(server_args)", "http.ready:say_ready"),
     Hook("wrap", f"{_APP}.build_middleware_stack", "http.setup:accept_key_header"),
     Hook("wrap", f"{_APP}.router.middleware_stack", "http.setup:limit_bodies"),
     Hook("wrap", f"{_APP}.routes", "http.admin:guard_admin_routes"),

@@ -21,6 +21,8 @@ import xxhash
 
 logger = logging.getLogger(__name__)
 
+# Other programs need the disk too.
+SPARE_BYTES = 2**30
 _PARTIAL = ".partial-"
 # For each kind of small copy. It holds some hundred GGUF headers, or a few drafts.
 _MAX_COPY_BYTES = 5 * 10**9
@@ -38,6 +40,12 @@ def cache_folder() -> Path:
 def key_of(*inputs: object) -> str:
     """A name for what is made from these JSON values. Users who share a folder get their own."""
     return xxhash.xxh3_128_hexdigest(json.dumps([os.geteuid(), *inputs]).encode())
+
+
+def stamp_of(file: Path) -> list[int]:
+    """What changes whenever the content does, even if the time of modification is set back."""
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def path_of(kind: str, *inputs: object) -> Path:

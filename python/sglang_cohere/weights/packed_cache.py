@@ -8,7 +8,6 @@ import contextlib
 import errno
 import json
 import logging
-import math
 import mmap
 import os
 import shutil
@@ -28,13 +27,9 @@ from sglang_cohere.weights import cache
 
 logger = logging.getLogger(__name__)
 
-# Command R7B in bfloat16 and in every --quantization, with room to spare.
-_USUAL_GIGABYTES = 50
 _WEIGHTS = "weights.pt"
 _RECORD = "record.json"
 _READ_ONLY = 0o400
-# Other programs need the disk too.
-_SPARE_BYTES = 2**30
 _PIECE_BYTES = 2**24
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
@@ -51,8 +46,8 @@ def packed_folder() -> Path | None:
 
 class Entry:
     def __init__(self, root: Path, files: Sequence[Path], settings: str) -> None:
-        self._stamps = {str(file.resolve()): _stamp(file) for file in sorted(files)}
-        self._max_bytes = _max_bytes()
+        self._stamps = {str(file.resolve()): cache.stamp_of(file) for file in sorted(files)}
+        self._max_bytes = PACKED_CACHE_GB.bytes()
         self.folder = root / cache.key_of(list(self._stamps), settings)
 
     @contextlib.contextmanager
@@ -84,7 +79,7 @@ class Entry:
     def write(self, snapshot: Snapshot) -> None:
         """Raises OSError, and leaves nothing behind, if the entry cannot be written whole."""
         digests = {file: _digest(Path(file)) for file in self._stamps}
-        if any(_stamp(Path(file)) != stamp for file, stamp in self._stamps.items()):
+        if any(cache.stamp_of(Path(file)) != stamp for file, stamp in self._stamps.items()):
             raise OSError("the checkpoint changed while it was loaded")
         cache.make_private_folder(self.folder.parent)
         self._make_room(bytes_of(snapshot))
@@ -101,10 +96,10 @@ class Entry:
             if not all(map(os.path.exists, record["stamps"])):
                 cache.remove(folder)  # A copy should not outlive its checkpoint.
         entries = _entries(root)
-        room = shutil.disk_usage(root).free - _SPARE_BYTES + sum(map(cache.bytes_in, entries))
+        room = shutil.disk_usage(root).free - cache.SPARE_BYTES + sum(map(cache.bytes_in, entries))
         if size <= room:
             cache.remove_oldest(entries, min(room, self._max_bytes) - size)
-        if size > shutil.disk_usage(root).free - _SPARE_BYTES:
+        if size > shutil.disk_usage(root).free - cache.SPARE_BYTES:
             raise OSError(errno.ENOSPC, f"{size / 1e9:.1f} GB more would fill the disk")
 
     def _mapped(self) -> Snapshot | None:
@@ -135,23 +130,6 @@ class Entry:
             with contextlib.suppress(OSError):  # The next start then reads those files again.
                 _write_record(self.folder, record | {"stamps": self._stamps})
         return None
-
-
-def _max_bytes() -> float:
-    value = PACKED_CACHE_GB.text() or _USUAL_GIGABYTES
-    with contextlib.suppress(ValueError):
-        if 0 < float(value) < math.inf:
-            return float(value) * 1e9
-    raise ValueError(
-        f"{PACKED_CACHE_GB.name}={value} is not a positive number of gigabytes, such as "
-        f"{_USUAL_GIGABYTES}. {PACKED_CACHE.name}=0 switches the cache off."
-    )
-
-
-def _stamp(file: Path) -> list[int]:
-    """What changes whenever the content does, even if the time of modification is set back."""
-    status = file.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def _digest(file: Path) -> str:

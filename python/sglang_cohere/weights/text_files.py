@@ -22,14 +22,17 @@ def read_object(file: Path) -> dict[str, Any]:
 
 
 def read_text(file: Path) -> str:
+    return decoded(file.read_bytes(), str(file))
+
+
+def decoded(data: bytes, source: str) -> str:
     """Reads UTF-8, UTF-16 or UTF-32. A code page is refused, since its bytes do not say which."""
-    data = file.read_bytes()
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding)
         line = len(re.split(r"\r*\n|\r", before))
         raise TextError(
-            f"{file} is not Unicode: line {line} has the byte 0x{error.object[error.start]:02X}. "
+            f"{source} is not Unicode: line {line} has the byte 0x{error.object[error.start]:02X}. "
             "Save it as UTF-8."
         ) from None

@@ -1,5 +1,8 @@
 """The size of the KV pools, and unified memory."""
 
+import inspect
+import os
+
 import pytest
 import torch
 
@@ -115,3 +118,37 @@ def test_free_pages_of_the_arena_are_not_given_back(tmp_path):
     allocator.flush_opportunistic()
     # A page that the system had taken back would read as zeros.
     assert allocator.arena.raw.all()
+
+
+@mended_at("mem_cache.unified_radix_cache.UnifiedRadixCache.checkpoint_into_tree")
+def test_long_session_pushes_out_the_window_before_its_system_prompts_end(tmp_path):
+    flags = {"chunked_prefill_size": 8, "swa_full_tokens_ratio": 0.05, "max_running_requests": 1}
+    engine = Engine(tmp_path, attention_backend="triton", **flags)
+    system = [*range(5, 20), TINY["eos_token_id"]]
+
+    def cached(*rest):
+        return engine.generate(input_ids=[*system, *rest]).json()["meta_info"]["cached_tokens"]
+
+    cached(6)
+    assert cached(7) == len(system)
+    cached(*[7] * 100)
+    assert cached(8, 9) == 0
+
+
+@mended_at("mem_cache.registry.create_unified_radix_cache")
+def test_external_linker_is_refused_beside_unified_memory(tmp_path):
+    with pytest.raises((AssertionError, ValueError), match="linker"):
+        resolved(tmp_path, enable_unified_cache_external_linker=True, **_UNIFIED)
+
+
+@mended_at("handle_hicache")
+def test_file_storage_tells_models_apart_only_by_name_and_is_open_to_others(tmp_path):
+    from sglang.srt.mem_cache.hicache_storage import HiCacheFile, HiCacheStorageConfig
+
+    fields = inspect.signature(HiCacheStorageConfig).parameters.values()
+    config = {field.name: 0 for field in fields if field.default is field.empty}
+    os.umask(0o022)
+    storage = HiCacheFile(
+        HiCacheStorageConfig(**config | {"model_name": "m"}), str(tmp_path / "kv")
+    )
+    assert (storage.config_suffix, (tmp_path / "kv").stat().st_mode & 0o777) == ("_m_0_0", 0o755)

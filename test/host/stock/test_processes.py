@@ -1,14 +1,18 @@
 """How a launch starts its processes, ends them, and lets them talk."""
 
+import contextlib
+import io
 import multiprocessing
 import os
 import signal
 import time
+from unittest import mock
 
 import psutil
+import pytest
 
 from support.host.stock import mended_at
-from support.host.stock_engine import resolved
+from support.host.stock_engine import Engine, resolved
 
 
 def prepare_launcher(folder):
@@ -64,3 +68,23 @@ def test_ranks_that_meet_on_loopback_listen_on_every_address(tmp_path):
     sockets = psutil.Process().net_connections()
     addresses = {one.laddr for one in sockets if one.status == psutil.CONN_LISTEN}
     assert addresses & {("::", port), ("0.0.0.0", port)}
+
+
+@mended_at("server_args.ServerArgs.add_cli_args")
+def test_wrong_flag_is_answered_with_hundreds_of_lines():
+    from sglang.srt.server_args import prepare_server_args
+
+    with contextlib.redirect_stderr(io.StringIO()) as log, pytest.raises(SystemExit):
+        prepare_server_args(["--model-path", "any", "--quantization", "q4_0"])
+    assert log.getvalue().count("\n") > 100
+
+
+@mended_at("entrypoints.http_server._wait_and_warmup")
+def test_last_line_of_a_start_gives_no_url(tmp_path):
+    from sglang.srt.entrypoints import http_server
+
+    manager = Engine(tmp_path, skip_server_warmup=True).manager
+    http_server._freeze_gc_after_server_warmup = lambda _: None
+    with mock.patch.object(http_server, "logger") as log:
+        http_server._wait_and_warmup(manager.server_args)
+    log.info.assert_called_once_with("The server is fired up and ready to roll!")

@@ -169,3 +169,20 @@ def route_paths():
 
     add_routes(app, is_generation=True)
     return {route.path for route in iter_route_contexts(app.routes)}
+
+
+def prompt_cache_on_a_gpu(path, folder, flags):
+    """The flags and the variables that SGLang's own storage gets."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    from sglang_cohere.host.launch import prompt_cache
+
+    os.environ["SGLANG_COHERE_PROMPT_CACHE"] = folder
+    prompt_cache.on_our_cpu = lambda: False
+    _load_plugins(True)
+    resolved = resolving_view(resolved_arguments(path, ["--attention-backend", "triton", *flags]))
+    names = ("enable_hierarchical_cache", "hicache_storage_backend", "enable_unified_memory")
+    variables = [
+        os.environ[f"SGLANG_HICACHE_FILE_BACKEND_{n}"] for n in ("STORAGE_DIR", "MAX_SIZE")
+    ]
+    return [getattr(resolved, name) for name in names], *variables

@@ -42,7 +42,8 @@ def remember_templates(manager: Any, spec: ModelSpec) -> str | None:
     variables = flags.default_chat_template_kwargs
     maker = TurnMaker(stored, tokenizer, context, image_tokens, variables, _mend_schema)
     manager.turn_maker = maker
-    logger.info("sglang-cohere chats in the format %s.", maker.generation.name)
+    if maker.generation != Generation.OTHER:
+        logger.info("sglang-cohere chats in the format %s.", maker.generation.name)
     if maker.generation == Generation.COMMAND_R and is_disaggregated():
         logger.warning("sglang-cohere: %s", NO_SECOND_PASS)
     return None

@@ -69,6 +69,12 @@ SHARED_POOL = (
          "cpu.arena:release_gap"),
 )
 
+# In the scheduler of a Cohere model that keeps its prompts on disk.
+PROMPT_CACHE = (
+    Hook("around", "mem_cache.registry.create_unified_radix_cache(ctx, *, cache_class)",
+         "cpu.prompt_cache.tree:add_files"),
+)
+
 # In the scheduler of a Cohere model with LoRA.
 LORA = (
     Hook("around", "lora.lora_manager.LoRAManager.__init__(self, *, dtype, lora_backend)",
@@ -80,4 +86,5 @@ PRIVATE_NAMES = {
     "arg_groups.fields.spec": ["_speculative_draft_quantization_explicitly_set"],
     "lora.backend.lmhead_mixing": ["_get_lm_head_pass_segments"],
     "mem_cache.kv.alloc.band": ["_byte_high_frontier", "_byte_low_frontier"],
+    "mem_cache.unified_radix_cache": ["_all_reduce_attn_groups"],
 }

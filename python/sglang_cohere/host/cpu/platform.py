@@ -66,6 +66,7 @@ def _create_sampler() -> Any:
     from sglang.srt.runtime_context import get_lora, get_memory, get_server_args, get_spec
 
     from sglang_cohere.host.cpu.sampler import CpuSampler
+    from sglang_cohere.host.launch.prompt_cache import prompt_folder
 
     # A scheduler makes its sampler first, before the KV pool and LoRA's manager.
     attach_now(*manifest.SCHEDULER)
@@ -75,6 +76,8 @@ def _create_sampler() -> Any:
         attach_now(*manifest.SHARED_POOL)
     if get_lora().enable_lora and plan_for_flags(get_server_args()):
         attach_now(*manifest.LORA)
+    if prompt_folder() and plan_for_flags(get_server_args()):
+        attach_now(*manifest.PROMPT_CACHE)
     # Else each batch is copied to fixed addresses, which only a GPU's graphs need.
     envs.SGLANG_EAGER_INPUT_NO_COPY.set(True)
     if not get_server_args().enable_torch_compile:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Response
 from fastapi.routing import APIRoute
 from sglang.srt.runtime_context import get_exec
+
+from sglang_cohere.host.launch.prompt_cache import prompt_folder
 
 _MAX_PAUSE_SECONDS = 3600
 
@@ -24,6 +26,18 @@ def guard_admin_routes(app: FastAPI) -> None:
     for path, find_problem in _CHECKS.items():
         handler = routes[path].dependant
         handler.call = _checked(handler.call, find_problem)
+    if prompt_folder():
+        handler = routes["/flush_cache"].dependant
+        handler.call = _naming_what_stays(handler.call)
+
+
+def _naming_what_stays(flush: Any) -> Any:
+    async def flush_and_say(**arguments: Any) -> Response:
+        reply = await flush(**arguments)
+        note = b"The prompt cache on disk is kept. To empty it, delete the files in its folder.\n"
+        return Response(reply.body + note, reply.status_code)
+
+    return flush_and_say
 
 
 def _checked(endpoint: Any, find_problem: Callable[[Any], str | None]) -> Any:

@@ -9,9 +9,9 @@ from sglang_cohere import settings
 from sglang_cohere.host.architectures import is_ours
 from sglang_cohere.host.attaching import require_attached
 from sglang_cohere.host.launch.devices import CPU_BACKEND, uses_our_kernels
+from sglang_cohere.host.launch.endings import check_port, stop_all_on_sigterm
 from sglang_cohere.host.launch.plan import LaunchPlan, plan_of, stages_of
 from sglang_cohere.host.launch.quantization import choose_load_format
-from sglang_cohere.host.launch.signals import stop_all_on_sigterm
 from sglang_cohere.host.launch.speculation import check_speculation
 from sglang_cohere.host.launch.windows import window_arguments
 from sglang_cohere.spec import ModelSpec
@@ -26,6 +26,7 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
 
     Why: some attention backends lose the window or miscount it, and nothing reports that. SGLang
     does not choose the loader for bitsandbytes. A SIGTERM before it serves leaves children running.
+    It loads the model before it finds that the port is taken.
     Remove when: SGLang gives `sliding_window_size` one meaning on every backend, and does those.
     """
     from sglang.srt.arg_groups.model_override_base import (
@@ -49,6 +50,7 @@ def check_arguments(server_args: Any, previous: Callable[[Any], None]) -> None:
         )
     settings.check_switches()
     flags = resolving_view(server_args)
+    check_port(flags)
     backends = attention_backends_of(flags)
     Shard.of(spec, rank=0, ranks=flags.tp_size, expert_groups=flags.ep_size or 1)
     _refuse_what_the_model_lacks(flags)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_cohere.host.attaching import require_attached
+from sglang_cohere.host.launch.endings import explain_mistakes
 from sglang_cohere.weights.config_file import check_settings_files
 from sglang_cohere.weights.gguf.files import is_cohere_gguf
 from sglang_cohere.weights.gguf.hub import fetch_split_file
@@ -19,9 +20,10 @@ def prepare_files(server_args: Any, previous: Callable[[Any], None]) -> None:
 
     Why: transformers does not say what is wrong with a config.json, and SGLang goes on without the
     stop tokens of a generation_config.json that it cannot read. Neither reads a Cohere config from
-    a GGUF file, or a split file.
+    a GGUF file, or a split file. A wrong name ends in a long traceback.
     Remove when: they do all of these.
     """
+    explain_mistakes(server_args)
     check_settings_files(Path(server_args.model_path))
     _fetch_split_files(server_args)
     previous(server_args)

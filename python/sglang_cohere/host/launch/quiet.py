@@ -17,6 +17,9 @@ def hide_misleading_lines() -> None:
     _hide("transformers.tokenization_utils_tokenizers", "fix_mistral_regex")
     # SGLang cannot tell which plugin a late hook comes from.
     _hide("sglang.srt.plugins.hook_registry", "(from: unknown)")
+    # This one line is most of the log. /server_info has it too.
+    if not logging.getLogger().isEnabledFor(logging.DEBUG):
+        _hide("sglang.srt.entrypoints.engine", "server_args=")
 
 
 def hide_template_choice() -> None:

@@ -10,7 +10,8 @@ from sglang_cohere.host.model.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
-_EARLY_R7B_CONTEXT = 8192
+# Its positions, layers and width.
+_EARLY_R7B = (8192, 32, 4096)
 
 
 def announce(model_class: type, runtime: Runtime) -> None:
@@ -34,7 +35,7 @@ def announce(model_class: type, runtime: Runtime) -> None:
             stated,
             spec.context_length,
         )
-    elif stated == _EARLY_R7B_CONTEXT and spec.rotary_only_in_window:
+    elif (stated, len(spec.layers), spec.hidden_size) == _EARLY_R7B and spec.rotary_only_in_window:
         logger.info(
             "sglang-cohere: config.json gives %d positions. Early Command R7B copies say so of a "
             "128k model; --context-length 131072 lifts the limit.",

@@ -10,10 +10,12 @@ from tqdm import tqdm
 
 from sglang_cohere.cpu.matrices.checkpoint_matrix import Weights
 from sglang_cohere.cpu.memory import release_freed_memory
+from sglang_cohere.host.launch.prompt_cache import prompt_folder
 from sglang_cohere.host.model.runtime import Runtime
 from sglang_cohere.host.model.weights.calibration import calibrating, passage_ids
 from sglang_cohere.host.model.weights.packed_copy import PackedCopy
 from sglang_cohere.host.model.weights.parameters import fill_parameters
+from sglang_cohere.settings import PROMPT_CACHE
 from sglang_cohere.weights.formats.choice import checked_as_quantised, read_matrices
 from sglang_cohere.weights.mlx_on_gpu import for_gpu
 from sglang_cohere.weights.names import Shapes, checkpoint_shapes
@@ -34,12 +36,15 @@ class WeightLoader:
         self._quantised_shapes: Shapes = {}
         self._dtype = torch.get_default_dtype()
         self.has_loaded = False
+        self.loads = 0
+        """How often weights have begun to arrive."""
         self.has_stored_tables = False
         """Whether the embedding and the head are those of the checkpoint at the model's path."""
         self.files: Sequence[Path] = ()
         """The files that the first load reads, if SGLang's loader has them."""
 
     def load(self, model: Any, from_files: Tensors) -> None:
+        self.loads += 1
         if self.has_loaded:
             self._fill(model, self._weights(from_files))
         else:
@@ -96,6 +101,8 @@ class WeightLoader:
 
     def _check_update(self, tensors: dict[str, Tensor], whole: bool) -> None:
         runtime = self._runtime
+        if prompt_folder() and not runtime.packed:
+            raise ValueError(f"On a GPU, {PROMPT_CACHE.name} would keep the old weights' keys.")
         # Trainers send SGLang's methods tensors of their own making, which only those know.
         is_known = whole or not runtime.quant_config
         if is_known and (self._quantised_shapes or not runtime.reader):
