@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sglang_cohere.cli import check_gpu, plan, verify
+from sglang_cohere.cli.chat import command as chat
 from sglang_cohere.cli.exits import run_command
 
 
@@ -16,8 +17,10 @@ def main() -> NoReturn:
 def run(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, launch_flags = parser.parse_known_args(argv)
-    if launch_flags and args.command not in ("verify", "check-gpu"):
+    if launch_flags and args.command not in ("chat", "verify", "check-gpu"):
         parser.error(f"unrecognized arguments: {' '.join(launch_flags)}")
+    if args.command == "chat":
+        return chat.run(args, launch_flags)
     if args.command == "verify":
         return verify.run(args, launch_flags)
     if args.command == "check-gpu":
@@ -42,6 +45,14 @@ def _parser() -> argparse.ArgumentParser:
         "--version", action="version", version="%(prog)s {} on SGLang {}".format(*versions)
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    chat.add_arguments(
+        commands.add_parser(
+            "chat",
+            help="talk with a model in the terminal",
+            epilog="All other flags go to SGLang's launcher. Name the model before them.",
+            allow_abbrev=False,
+        )
+    )
     demo = commands.add_parser(
         "demo",
         help="serve a model, chat with it and score a few questions",

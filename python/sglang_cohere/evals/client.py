@@ -1,5 +1,8 @@
 """A small client for SGLang's HTTP API."""
 
+import contextlib
+import json
+from collections.abc import Iterator
 from typing import Any
 
 import requests
@@ -32,6 +35,15 @@ class Client:
         """Asks a route that does not answer in JSON."""
         return self._send("GET" if body is None else "POST", route, body).content.decode()
 
+    @contextlib.contextmanager
+    def lines(self, route: str, body: dict[str, Any]) -> Iterator[Iterator[Any]]:
+        """The events of a stream of JSON lines. Leaving early ends the request."""
+        with self._send("POST", route, body, stream=True) as response:
+            try:
+                yield map(json.loads, filter(None, response.iter_lines(chunk_size=None)))
+            except requests.RequestException as error:
+                raise RequestError(f"The reply from {response.url} broke off.") from error
+
     def generate(self, prompt: Any, new_tokens: int, **fields: Any) -> Any:
         """Greedy tokens for a text, a list of token ids, or a list of such lists."""
         body = {
@@ -57,12 +69,15 @@ class Client:
     def flush_cache(self) -> None:
         self._send("POST", "/flush_cache?timeout=60", None)
 
-    def _send(self, method: str, route: str, body: dict[str, Any] | None) -> requests.Response:
+    def _send(
+        self, method: str, route: str, body: dict[str, Any] | None, stream: bool = False
+    ) -> requests.Response:
+        headers = self._headers | ({"Accept": "application/json"} if stream else {})
         url = self.url + route
         timeout = (_CONNECT_SECONDS, _REPLY_SECONDS)
         try:
             response = requests.request(
-                method, url, json=body, headers=self._headers, timeout=timeout
+                method, url, json=body, headers=headers, timeout=timeout, stream=stream
             )
         except requests.RequestException as error:
             raise RequestError(

@@ -1,0 +1,1 @@
+"""`sglang-cohere chat`: a conversation in the terminal."""
