@@ -32,8 +32,8 @@ def commands(page):
 
 README = commands("README.md")
 GUIDE = commands("docs/guide.md")
-INSTALL, LAUNCH, MMLU, DEMO, TESTS = README
-SERVE, CURL, LM_EVAL, BENCHMARK, PLAN, LAPTOP = GUIDE
+INSTALL, CHAT, LAUNCH, MMLU, DEMO, TESTS = README
+CHAT_ABOUT_FILE, SERVE, CURL, LM_EVAL, BENCHMARK, PLAN, LAPTOP = GUIDE
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +105,17 @@ def test_readmes_server_is_scored_by_its_script(model, tmp_path):
         command = [MMLU[0], str(ROOT / MMLU[1]), *MMLU[2:], "--port", "30000"]
         output = output_of(command, model, server, tmp_path, SGLANG_COHERE_MMLU_DIR=str(tmp_path))
     assert re.search(r"overall.*\b5\b", output)
+
+
+@pytest.mark.parametrize("command", [CHAT, pytest.param(CHAT_ABOUT_FILE, marks=pytest.mark.slow)])
+def test_chat_starts_a_server_and_answers_a_pipe(tmp_path, own_cache, command):
+    model = write_model(tmp_path / "model", SMALL)
+    (model / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    (tmp_path / "README.md").write_text("Hello")
+    options = {"cwd": tmp_path, "input": b"Hello", "capture_output": True}
+    run = subprocess.run(adapted(command, model), **options)
+    assert (run.returncode, bool(run.stdout.strip())) == (0, True), run.stderr
+    assert str(own_cache / "prompts-").encode() in run.stderr
 
 
 def test_curl_gets_a_chat_reply(model, served):
