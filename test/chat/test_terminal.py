@@ -176,5 +176,7 @@ def test_own_server_shows_progress_stops_a_reply_and_ends_with_the_chat(tmp_path
         chat.child.kill(signal.SIGHUP)
         assert psutil.wait_procs(processes, timeout=30)[1] == []
     assert ("Keeping what the model reads in" in chat.text, "Reading" in chat.text) == (True, False)
+    lines = list(filter(None, chat.text.splitlines()))
+    assert len(set(lines)) == len(lines)
     assert len(set(re.findall(rb"(\d+)/\d{4}", chat.bytes))) > 2
     assert len(list(tmp_path.rglob("*.global"))) > 80

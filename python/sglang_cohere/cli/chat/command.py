@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", help="a model id, a folder or a GGUF file")
     add("--url", help="join this server, and start none")
-    add("--api-key", default=os.environ.get("SGLANG_API_KEY"), help="default: $SGLANG_API_KEY")
+    add("--api-key", help="with --url, the default is $SGLANG_API_KEY")
     add("--file", type=Path, action="append", default=[], help="a text to cite, or an image")
     add("--system", help="the system prompt")
     add("--documents-first", action="store_true", help="read the files before the first question")
@@ -39,7 +39,8 @@ def run(args: argparse.Namespace, launch_flags: Sequence[str]) -> int:
     with contextlib.ExitStack() as stack:
         if args.url:
             url = args.url if "://" in args.url else f"http://{args.url}"
-            client = Client(url.rstrip("/").removesuffix("/v1"), args.api_key)
+            key = args.api_key or os.environ.get("SGLANG_API_KEY")
+            client = Client(url.rstrip("/").removesuffix("/v1"), key)
             client.get("/v1/models")
         else:
             client = stack.enter_context(own_server(args.model, launch_flags, args.api_key))

@@ -61,7 +61,8 @@ class Flow:
         lines: list[list[Segment]] = self._console.render_lines(
             self._rendered(self._open), pad=False
         )
-        return SegmentLines(lines[2 - self._console.height :], new_lines=True)
+        # The terminal echoes Ctrl-C at the cursor. After a full line, that would shift the text.
+        return SegmentLines([*lines[2 - self._console.height :], []], new_lines=True)
 
     def _rendered(self, text: str) -> RenderableType:
         if self.is_thinking:

@@ -103,7 +103,7 @@ class TreeWithFiles(UnifiedRadixCache):
                     self._adopt(params.key[:end], match, slots)
                     break
         except _NoRoomError:
-            pass  # Then the request cannot be admitted yet either, and it will ask again.
+            pass  # A request that has to wait for room asks again.
         finally:
             self.unlock(lock)
         return has_tried
@@ -123,10 +123,8 @@ class TreeWithFiles(UnifiedRadixCache):
             if self._window and not has(block, 1):
                 last_gap = block
             is_whole[block] = last_gap < self._first_kept((block + 1) * BLOCK_TOKENS)
-        return (
-            max((n + 1 for n, ok in enumerate(self._on_all(is_whole)) if ok), default=0)
-            * BLOCK_TOKENS
-        )
+        counts = (block + 1 for block, agreed in enumerate(self._on_all(is_whole)) if agreed)
+        return max(counts, default=0) * BLOCK_TOKENS
 
     def _first_kept(self, end: int) -> int:
         """The first block that a prefix of this length needs in every layer."""
