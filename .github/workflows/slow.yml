@@ -21,4 +21,8 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Install SIMDe, which stands in for instruction sets
         run: sudo apt-get update -qq && sudo apt-get install -y -qq libsimde-dev
+      - name: Install the coding agents
+        run: |
+          conda install --yes --quiet --override-channels --channel conda-forge --prefix "$CONDA" micromamba
+          PATH=$PATH:$CONDA/bin scripts/agents
       - run: scripts/test -m slow --only-expected-skips

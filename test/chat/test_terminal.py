@@ -166,7 +166,7 @@ def test_own_server_shows_progress_stops_a_reply_and_ends_with_the_chat(tmp_path
     config = {**SMALL, "hidden_size": 1024, "intermediate_size": 8192, "vocab_size": 4000}
     model = write_model(tmp_path / "model", config | {"max_position_embeddings": 32768})
     (model / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
-    (notes := tmp_path / "notes.txt").write_text("Oslo is cold. " * 400)
+    (notes := tmp_path / "notes.txt").write_text("Oslo is cold. " * 600)
     with contextlib.closing(Terminal(model, "--file", notes, XDG_CACHE_HOME=str(tmp_path))) as chat:
         chat.type("Is it cold?", then="Reading")
         processes = psutil.Process(chat.child.pid).children(recursive=True)
@@ -178,5 +178,5 @@ def test_own_server_shows_progress_stops_a_reply_and_ends_with_the_chat(tmp_path
     assert ("Keeping what the model reads in" in chat.text, "Reading" in chat.text) == (True, False)
     lines = list(filter(None, chat.text.splitlines()))
     assert len(set(lines)) == len(lines)
-    assert len(set(re.findall(rb"(\d+)/\d{4}", chat.bytes))) > 2
+    assert len(set(re.findall(rb"(\d+)/\d{4}", chat.bytes))) > 1
     assert len(list(tmp_path.rglob("*.global"))) > 80

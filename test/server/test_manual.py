@@ -1,6 +1,7 @@
 """Runs the commands of the README and the guide as they are printed, on a stand-in."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -119,7 +120,8 @@ def test_chat_starts_a_server_and_answers_a_pipe(tmp_path, own_cache, command):
 
 
 def test_curl_gets_a_chat_reply(model, served):
-    assert '"role":"assistant"' in output_of(CURL, model, served)
+    (choice,) = json.loads(output_of(CURL, model, served))["choices"]
+    assert choice["message"]["role"] == "assistant"
 
 
 def test_lm_evaluation_harness_scores_the_server(model, served, tmp_path):

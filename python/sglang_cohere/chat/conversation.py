@@ -71,8 +71,6 @@ class Message:
 class Conversation:
     messages: Sequence[Message]
     documents: Sequence[Document] = ()
-    documents_first: bool = False
-    """Whether the documents come before the first question, so that all questions share them."""
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "required", "none"] = "auto"
     allowed_tools: Sequence[str] | None = None
@@ -86,6 +84,8 @@ class Conversation:
     thinking_budget: int | None = None
     safety_mode: str | None = None
     has_own_grammar: bool = False
+    documents_first: bool = False
+    """Whether the documents come before the first question, so that all questions share them."""
     continues: bool = False
     separates_thinking: bool = True
     shows_controls: bool = False
