@@ -157,6 +157,7 @@ def test_text_file_is_read(shown):
         ({"input": file_part(b"\xff")}, "UTF-8"),
         ({"tools": [{"type": "local_shell"}]}, "local_shell"),
         ({"tool_choice": {"type": "file_search"}}, "file_search"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format of type json_schema"),
         ({"conversation": "a"}, "conversation"),
         ({"background": True}, "--enable-response-store"),
     ],

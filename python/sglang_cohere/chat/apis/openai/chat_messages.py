@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 
 from sglang_cohere.chat.apis.bodies import Body, ByType, Other
 from sglang_cohere.chat.apis.common import Count
-from sglang_cohere.chat.apis.openai.shared import Part, custom_tool, file_part
+from sglang_cohere.chat.apis.openai.shared import Part, Refusal, custom_tool, file_part
 from sglang_cohere.chat.conversation import (
     Image,
     Message,
@@ -72,11 +72,6 @@ class _Text(Part):
     text: str
 
 
-class _Refusal(Body):
-    type: Literal["refusal"]
-    refusal: str
-
-
 class _Thought(Body):
     type: Literal["thinking", "reasoning"]
     thinking: str = ""
@@ -110,7 +105,7 @@ class _UnreadablePart(Other):
     expected = "input_audio"
 
 
-_AnyPart = Annotated[_Text | _Refusal | _Thought | _Image | _File | _UnreadablePart, ByType()]
+_AnyPart = Annotated[_Text | Refusal | _Thought | _Image | _File | _UnreadablePart, ByType()]
 
 
 class _CalledFunction(Body):
@@ -188,11 +183,11 @@ def _with_speaker(name: str, content: str | Sequence[Any]) -> str | list[Any]:
     return [f"{name}: {first}", *rest] if isinstance(first, str) else [f"{name}: ", *content]
 
 
-def _part(part: _Text | _Refusal | _Image | _File | _UnreadablePart) -> str | Image | Unreadable:
+def _part(part: _Text | Refusal | _Image | _File | _UnreadablePart) -> str | Image | Unreadable:
     match part:
         case _Text():
             return part.text
-        case _Refusal():
+        case Refusal():
             return part.refusal
         case _Image(image_url=_ImageUrl() as image):
             return Image(image.url, image.detail, image.max_dynamic_patch)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -15,15 +15,16 @@ from sglang_cohere.chat.apis.openai.shared import (
     NO_PADDING,
     NO_VERBOSITY,
     Effort,
+    FormatKind,
     OpenaiRequest,
-    allowed_name,
+    ToolMode,
+    answer_schema,
     reasons_at,
 )
 from sglang_cohere.chat.conversation import Conversation, document_of
 from sglang_cohere.chat.turn import Turn, TurnMaker
 
 _MAX_CHOICES = 128
-_Mode = Literal["auto", "required", "none"]
 
 
 class _Name(Body):
@@ -37,7 +38,7 @@ class _NamedTool(Body):
 
 
 class _Allowed(Body):
-    mode: _Mode = "auto"
+    mode: ToolMode = "auto"
     tools: list[dict[str, Any]]
 
 
@@ -54,19 +55,14 @@ class _Schema(Body):
 
 
 class _JsonFormat(Body):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: FormatKind = "text"
     json_schema: _Schema = _Schema()
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
     """SGLang's short form."""
 
     def schema_of_answer(self) -> Json | None:
-        if self.type != "json_schema":
-            return {} if self.type == "json_object" else None
         schema = self.schema_ if self.json_schema.schema_ is None else self.json_schema.schema_
-        if schema is None:
-            raise ValueError("A response_format of type json_schema needs a schema.")
-        described = self.json_schema.description
-        return {"description": described} | schema if described else schema
+        return answer_schema("response_format", self.type, schema, self.json_schema.description)
 
 
 class _StructuralTag(Body):
@@ -136,7 +132,7 @@ class ChatRequest(OpenaiRequest, _ForSglang, Extras):
 
     messages: list[ChatMessage]
     tools: list[AnyTool] = []
-    tool_choice: _Mode | Annotated[_NamedTool | _AllowedTools, ByType()] = "auto"
+    tool_choice: ToolMode | Annotated[_NamedTool | _AllowedTools, ByType()] = "auto"
     functions: list[Function] = []
     function_call: Literal["auto", "none"] | _Name | None = None
     response_format: Annotated[_JsonFormat | _StructuralTag, ByType()] = _JsonFormat()
@@ -243,10 +239,10 @@ class ChatRequest(OpenaiRequest, _ForSglang, Extras):
     def _tools(self) -> list[AnyTool]:
         return [*self.tools, *(tool for message in self.messages for tool in message.tools)]
 
-    def _choice(self) -> tuple[_Mode, list[str] | None]:
+    def _choice(self) -> tuple[ToolMode, list[str] | None]:
         match self.function_call or self.tool_choice:
             case _AllowedTools(allowed_tools=allowed):
-                return allowed.mode, list(map(allowed_name, allowed.tools))
+                return allowed.mode, list(map(_allowed_name, allowed.tools))
             case _NamedTool(function=function, custom=custom):
                 if not (named := function or custom):
                     raise ValueError("tool_choice must name a function or a custom tool.")
@@ -278,3 +274,9 @@ class TokenizeRequest(ChatRequest):
             return conversation
         variables = {**conversation.variables, "add_generation_prompt": False}
         return dataclasses.replace(conversation, variables=variables)
+
+
+def _allowed_name(reference: Mapping[str, Any]) -> Any:
+    """The name in an entry of `allowed_tools`, in the form of either API."""
+    inner = reference.get("function") or reference.get("custom")
+    return (inner if isinstance(inner, dict) else reference).get("name")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from sglang_cohere.chat.apis.bodies import CALLS_DIRECTLY, Body, ByType, Other, because
 from sglang_cohere.chat.apis.openai.responses_tools import SEARCH, AnyTool, flat_name
-from sglang_cohere.chat.apis.openai.shared import NO_VERBOSITY, Effort, Part, file_part
+from sglang_cohere.chat.apis.openai.shared import NO_VERBOSITY, Effort, Part, Refusal, file_part
 from sglang_cohere.chat.apis.sealing import unsealed
 from sglang_cohere.chat.conversation import Image, Message, PastCall, Unreadable, past_call
 
@@ -19,11 +19,6 @@ class _Text(Part):
 
     type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
     text: str
-
-
-class _Refusal(Body):
-    type: Literal["refusal"]
-    refusal: str
 
 
 class _Image(Part):
@@ -46,7 +41,7 @@ class _UnreadablePart(Other):
     expected = "input_audio|input_video_reference"
 
 
-_AnyPart = Annotated[_Text | _Refusal | _Image | _File | _UnreadablePart, ByType()]
+_AnyPart = Annotated[_Text | Refusal | _Image | _File | _UnreadablePart, ByType()]
 
 
 class _Item(Body):
@@ -240,7 +235,7 @@ def _part(part: _AnyPart) -> str | Image | Unreadable:
     match part:
         case _Text():
             return part.text
-        case _Refusal():
+        case Refusal():
             return part.refusal
         case _Image(image_url=url):
             return Image(url, part.detail) if url else Unreadable("image that has no URL")

@@ -30,7 +30,10 @@ from sglang_cohere.chat.apis.openai.responses_tools import AnyTool, Toolbox
 from sglang_cohere.chat.apis.openai.shared import (
     NO_PADDING,
     NO_VERBOSITY,
+    FormatKind,
     OpenaiRequest,
+    ToolMode,
+    answer_schema,
     reasons_at,
 )
 from sglang_cohere.chat.conversation import Conversation, Message, document_of
@@ -42,7 +45,6 @@ _SUMMARISE = (
     "left, and every name, path and figure that you will need. Call no tool."
 )
 _MAX_SUMMARY_TOKENS = 4096
-_Mode = Literal["auto", "required", "none"]
 
 
 class _NamedTool(Body):
@@ -53,7 +55,7 @@ class _NamedTool(Body):
 
 class _AllowedTools(Body):
     type: Literal["allowed_tools"]
-    mode: _Mode = "auto"
+    mode: ToolMode = "auto"
     tools: list[dict[str, Any]]
 
 
@@ -65,7 +67,7 @@ class _BuiltInChoice(Other):
 
 
 class _Format(Body):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: FormatKind = "text"
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
     description: str | None = None
     # A reply repeats these two. A schema is always enforced.
@@ -73,11 +75,7 @@ class _Format(Body):
     strict: bool = True
 
     def schema_of_answer(self) -> Json | None:
-        if self.type != "json_schema":
-            return {} if self.type == "json_object" else None
-        if self.schema_ is None:
-            raise ValueError("A text.format of type json_schema needs a schema.")
-        return ({"description": self.description} if self.description else {}) | self.schema_
+        return answer_schema("text.format", self.type, self.schema_, self.description)
 
 
 class _TextOptions(Body):
@@ -114,7 +112,9 @@ class ResponsesRequest(OpenaiRequest):
     input: Annotated[list[Item], BeforeValidator(_as_items)] = []
     instructions: str | None = None
     tools: list[AnyTool] = []
-    tool_choice: _Mode | Annotated[_NamedTool | _AllowedTools | _BuiltInChoice, ByType()] = "auto"
+    tool_choice: ToolMode | Annotated[_NamedTool | _AllowedTools | _BuiltInChoice, ByType()] = (
+        "auto"
+    )
     text: _TextOptions = _TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     max_output_tokens: Count | None = None
@@ -174,7 +174,7 @@ class ResponsesRequest(OpenaiRequest):
     def framing(accepted: str) -> Framing:
         return Framing.EVENTS_AND_DONE
 
-    def _choice(self) -> tuple[_Mode, list[str] | None]:
+    def _choice(self) -> tuple[ToolMode, list[str] | None]:
         match self.tool_choice:
             case _NamedTool(name=name, namespace=namespace):
                 return "required", [self.toolbox.name_for(name, namespace)]

@@ -1,9 +1,8 @@
-"""What OpenAI's two APIs share: settings, errors, tools and files."""
+"""What OpenAI's two APIs share: settings, errors, formats, tools and files."""
 
 import base64
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -23,6 +22,8 @@ from sglang_cohere.chat.limits import PromptTooLongError
 NO_VERBOSITY = "Cohere's templates have no such setting."
 NO_PADDING = "Events are never padded."
 Effort = str | float
+ToolMode = Literal["auto", "required", "none"]
+FormatKind = Literal["text", "json_object", "json_schema"]
 
 _TEXT_INPUT = {
     "type": "object",
@@ -37,6 +38,11 @@ class NotStoredError(ValueError):
 
 class Part(Body):
     idle = {"prompt_cache_breakpoint": CACHES_ALWAYS}
+
+
+class Refusal(Body):
+    type: Literal["refusal"]
+    refusal: str
 
 
 class _Sampling(Body):
@@ -94,6 +100,17 @@ def reasons_at(effort: Effort | None) -> bool | None:
     return None if effort is None else effort not in ("none", "off")
 
 
+def answer_schema(
+    field: str, kind: FormatKind, schema: Json | None, description: str | None
+) -> Json | None:
+    """None for free text. `field` is where the request gave the format."""
+    if kind != "json_schema":
+        return {} if kind == "json_object" else None
+    if schema is None:
+        raise ValueError(f"A {field} of type json_schema needs a schema.")
+    return {"description": description} | schema if description else schema
+
+
 def custom_tool(name: str, description: str, syntax: str | None, grammar: str | None) -> Tool:
     """A tool that takes free text. The model knows only JSON, so the text is one argument."""
     rules = f"\nThe input must follow this {syntax} grammar:\n{grammar}" if grammar else ""
@@ -105,12 +122,6 @@ def custom_input(arguments: str) -> str:
     fields = json.loads(arguments)
     is_plain = fields.keys() == {"input"} and isinstance(fields["input"], str)
     return fields["input"] if is_plain else arguments
-
-
-def allowed_name(reference: Mapping[str, Any]) -> Any:
-    """The name in an entry of `allowed_tools`, in the form of either API."""
-    inner = reference.get("function") or reference.get("custom")
-    return (inner if isinstance(inner, dict) else reference).get("name")
 
 
 def file_part(name: str | None, data: str | None) -> str | Image | Unreadable:
