@@ -158,7 +158,9 @@ USUAL = {
 
 @pytest.mark.parametrize("name", COSTLY)
 def test_costly_grammar_is_refused(name):
-    with pytest.raises(ValueError, match=r"steps to compile|levels deep|characters; the limit"):
+    # Our own grammar for these tools is refused for its length, before it is weighed.
+    cause = "characters; the limit" if name == "tools" else "steps to compile|levels deep"
+    with pytest.raises(ValueError, match=cause):
         check(*COSTLY[name])
 
 
